@@ -1,0 +1,229 @@
+// The tile IR: what one block of a hand-written kernel does, as its author wrote it. Plain records.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/expr.h"
+#include "base/scalar_op.h"
+#include "kernel/signature.h"
+
+namespace warpweld::tile {
+
+struct Location {
+  std::string file;
+  int line = 0;
+  std::string text = {};  // The line itself, if it is known.
+};
+
+// Throws a UserError that starts with "file:line: " and ends with the line's text.
+[[noreturn]] void fail(const Location& location, const std::string& message);
+
+enum class Scope : std::uint8_t {
+  Global,    // An argument.
+  Shared,    // One for the block, in shared memory.
+  Fragment,  // One for the block, spread over its threads' registers.
+  Local,     // One for each thread. A mutable scalar is one of these with no axes.
+};
+
+// A BufferId is an index into Function::buffers.
+struct Buffer {
+  std::string name;
+  Scope scope = Scope::Global;
+  DType dtype = DType::Float32;
+  std::vector<Expr> shape;         // Of symbols; constants unless the scope is Global.
+  std::vector<Expr> strides = {};  // Global: in elements, of symbols, and not negative.
+  Expr phase = 0;                  // Global: the address's remainder by 16, in bytes. A symbol.
+  Location location = {};
+};
+
+enum class VariableId : std::uint32_t {};  // An index into Function::variables.
+constexpr std::size_t index_of(VariableId id) { return static_cast<std::size_t>(id); }
+using warpweld::index_of;
+
+// Bound once: by a loop, a Let or an Atomic. It is seen from there to the end of the enclosing block.
+struct Variable {
+  std::string name;
+  DType dtype = DType::Int32;
+};
+
+// A scalar expression. Make one with the functions of tile/terms.h, which see to its types.
+struct TermNode;
+using Term = std::shared_ptr<const TermNode>;
+
+enum class TermKind : std::uint8_t {
+  Constant,     // `value`
+  Size,         // `size`: a symbolic size or stride, or an integer argument.
+  HostScalar,   // The call's host scalar number `id`.
+  Variable,     // `id`
+  BlockIndex,   // Along axis `id`.
+  ThreadIndex,  // Along axis `id`.
+  Load,         // Of buffer `id` at `operands`. Outside a Global buffer it is zero.
+  Apply,        // `op` of `operands`. Where evaluates only the operand that it chooses.
+  Cast,
+  Reinterpret,  // The same bits as another dtype.
+};
+
+struct TermNode {
+  TermKind kind = TermKind::Constant;
+  DType dtype = DType::Int32;
+  std::vector<Term> operands = {};
+  ScalarOp op = ScalarOp::Add;
+  int id = 0;
+  Scalar value = {};
+  Expr size = {};
+};
+
+// `begin:end`, or the one index `begin` if `end` is null.
+struct Slice {
+  Term begin, end = {};
+};
+
+// A box of a buffer, with a slice for each of its axes. Axes of extent 1 do not count when two regions are
+// matched. One that has single indices alone, as in `copy(a[i, j], tile)`, is the corner of a box with the
+// other's extents.
+struct Region {
+  BufferId buffer;
+  std::vector<Slice> slices;
+};
+
+enum class Combiner : std::uint8_t { Sum, Max, Min, AbsSum, AbsMax, And, Or, Xor };
+enum class LoopKind : std::uint8_t { Serial, Unrolled, Pipelined };
+enum class WarpPolicy : std::uint8_t { Square, FullRow, FullColumn };
+
+struct Statement;
+using Block = std::vector<Statement>;
+
+// Values are converted to the dtype of what they are stored in. Stores outside a Global buffer are dropped.
+namespace statement {
+
+struct Let {
+  VariableId variable;
+  Term value;
+};
+
+struct Store {
+  BufferId buffer;
+  std::vector<Term> indices;
+  Term value;
+};
+
+struct Atomic {
+  Combiner combiner;  // Sum, Max or Min.
+  BufferId buffer;
+  std::vector<Term> indices;
+  Term value;
+  std::optional<VariableId> previous = {};  // Receives what was there.
+};
+
+struct For {
+  VariableId counter;
+  Term begin, end, step;  // As Python's range, but that a step which is not constant must be positive.
+  LoopKind kind = LoopKind::Serial;
+  int stages = 0;  // Pipelined: how many copies of each loaded tile there are.
+  Block body = {};
+};
+
+// Independent iterations, shared among the block's threads.
+struct Parallel {
+  std::vector<VariableId> counters;
+  std::vector<Term> extents;
+  Block body = {};
+};
+
+struct If {
+  Term condition;
+  Block then = {}, otherwise = {};
+};
+
+struct While {
+  Term condition;
+  Block body = {};
+};
+
+struct Break {};
+struct Continue {};
+
+struct Copy {
+  Region source, destination;
+  std::optional<Combiner> atomic = {};  // Combines with the destination, in place of overwriting it.
+};
+
+struct Fill {
+  Region destination;
+  Term value;
+};
+
+struct Reduce {
+  Combiner combiner;
+  Region source, destination;
+  int axis = -1;      // Of the source's buffer; a negative one counts from the end.
+  bool clear = true;  // Or else the destination's old value takes part.
+};
+
+// Running sums along an axis. The source may be the destination.
+struct CumulativeSum {
+  Region source, destination;
+  int axis = 0;
+  bool reverse = false;
+};
+
+// c += a @ b
+struct Gemm {
+  Region a, b, c;
+  bool transpose_a = false, transpose_b = false;
+  WarpPolicy policy = WarpPolicy::Square;
+  Term clear = {};  // If this is given and true, c = a @ b.
+};
+
+struct Print {
+  std::string message;
+  std::variant<std::monostate, Term, BufferId> subject = {};
+};
+
+struct Assert {
+  Term condition;
+  std::string message;
+};
+
+struct Synchronize {};
+
+}  // namespace statement
+
+struct Statement {
+  std::variant<statement::Let, statement::Store, statement::Atomic, statement::For, statement::Parallel,
+               statement::If, statement::While, statement::Break, statement::Continue, statement::Copy,
+               statement::Fill, statement::Reduce, statement::CumulativeSum, statement::Gemm,
+               statement::Print, statement::Assert, statement::Synchronize>
+      action;
+  Location location = {};
+};
+
+// Blocks start in panels of the grid, so that those which run together share more of their loads.
+struct BlockOrder {
+  int panel = 0;        // Its width in blocks; 0 keeps the grid's own order.
+  bool by_rows = true;  // A panel is `panel` values of the second block index; or else of the first.
+};
+
+// One kernel. The names in it are the user's text, and may be anything.
+struct Function {
+  std::string name;
+  Location location = {};
+  std::vector<Buffer> buffers = {};
+  std::vector<Variable> variables = {};
+  std::vector<Term> grid = {};  // One to three extents, of constants and Sizes.
+  std::array<int, 3> threads = {128, 1, 1};
+  BlockOrder order = {};
+  Block body = {};
+
+  const Buffer& operator[](BufferId id) const { return buffers[index_of(id)]; }
+  const Variable& operator[](VariableId id) const { return variables[index_of(id)]; }
+};
+
+}  // namespace warpweld::tile

@@ -1,0 +1,27 @@
+// From a tile function to a kernel.
+#pragma once
+
+#include <vector>
+
+#include "base/device.h"
+#include "base/facts.h"
+#include "kernel/signature.h"
+#include "tile/ir.h"
+
+namespace warpweld::tile {
+
+// Throws a UserError, with the user's file and line, for what is wrong on any device and in any call.
+void verify(const Function& function);
+
+enum class Use : std::uint8_t { None, Read, Written };   // What is written may be read too.
+std::vector<Use> buffer_uses(const Function& function);  // By BufferId.
+
+// The kernel for all calls that satisfy the guards which this leaves in `facts`: it asks there about
+// alignment, divisibility and whether offsets fit 32 bits. `is_restrict` says, by BufferId, which arguments
+// overlap no other that is written, nor any other if they are written themselves.
+//
+// The kernel's Pointers and TensorMaps name Global buffers. What the device cannot do is a UserError.
+KernelSource lower(const Function& function, const Device& device, Facts& facts,
+                   const std::vector<bool>& is_restrict);
+
+}  // namespace warpweld::tile
