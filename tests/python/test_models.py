@@ -144,3 +144,36 @@ def test_decoding_gives_eagers_tokens_and_compiles_nothing_per_token(new, device
         tokens, kernels = generate(torch.compile(model, backend="warpweld"), prompt, 12)
     assert tokens == generate(model, prompt, 12)[0]
     assert kernels[-1] == kernels[7]
+
+
+@pytest.mark.gpu
+def test_the_loss_of_a_small_gpt_follows_eagers_over_200_steps(new):
+    torch.manual_seed(0)
+    config = hf.GPT2Config(vocab_size=WORDS, n_layer=2, n_embd=128, n_head=2, use_cache=False)
+    model = without_dropout(text(hf.GPT2LMHeadModel(config), new)[0]).cuda().train()
+    # Arithmetic progressions modulo the vocabulary, which the model learns little by little.
+    batches = (
+        new.integers(0, WORDS, 200, 32, 1) + new.integers(1, 5, 200, 32, 1) * torch.arange(64).cuda()
+    ) % WORDS
+
+    def losses(compile):
+        twin = copy.deepcopy(model)
+        optimizer = torch.optim.AdamW(twin.parameters(), lr=3e-4)
+        forward, update, history = compile(twin), compile(optimizer.step), []
+        for tokens in batches:
+            with torch.autocast("cuda", dtype=BF16):
+                loss = forward(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            update()
+            optimizer.zero_grad()
+            history.append(loss.detach())
+        return torch.stack(history)
+
+    eager = losses(lambda fn: fn)
+    with counted(fallbacks=0):
+        compiled = losses(torch.compile(backend="warpweld"))
+    print(
+        f"from {eager[0]:.3f} to {eager[-1]:.3f}; ours is off by {(compiled / eager - 1).abs().max():.2%} at most"
+    )
+    assert eager[-1] < eager[0] / 2
+    torch.testing.assert_close(compiled, eager, rtol=0.03, atol=0)

@@ -1,0 +1,99 @@
+"""The whole models that are timed: real architectures with random weights, in bfloat16."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torchvision
+import transformers as hf
+from torch import Tensor, nn
+
+from benchmarks.programs import layer_norm
+
+Inputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Network:
+    build: Callable[[], Callable[..., Any]]
+    inputs: Callable[[], Inputs]
+    trains: bool = False
+    calls: int = 5  # In one timing.
+
+
+def normal(*shape: int) -> Tensor:
+    return torch.randn(shape).bfloat16()
+
+
+def tokens(batch: int, length: int) -> Inputs:
+    ids = torch.randint(30000, (batch, length))
+    return {"input_ids": ids, "labels": ids}
+
+
+def images(batch: int) -> Inputs:
+    return {"x": normal(batch, 3, 224, 224).contiguous(memory_format=torch.channels_last)}
+
+
+def latents() -> Inputs:
+    """One denoising step of a 512 by 512 image, with guidance."""
+    return {
+        "sample": normal(2, 4, 64, 64),
+        "timestep": torch.tensor(500),
+        "encoder_hidden_states": normal(2, 77, 768),
+    }
+
+
+def gpt2() -> Any:
+    return hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False))
+
+
+def llama() -> Any:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes))
+
+
+def vision(name: str) -> Any:
+    return torchvision.models.get_model(name).to(memory_format=torch.channels_last)
+
+
+def stable_diffusion_unet() -> Any:
+    """Version 1.5's."""
+    import diffusers
+
+    return diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+
+
+NETWORKS = {
+    "unet_infer": Network(stable_diffusion_unet, latents),
+    "resnet50_train": Network(lambda: vision("resnet50"), lambda: images(128), trains=True),
+    "llama_train": Network(llama, lambda: tokens(4, 2048), trains=True),
+    "gpt2_train": Network(gpt2, lambda: tokens(16, 1024), trains=True),
+    "bert_infer": Network(lambda: hf.BertForMaskedLM(hf.BertConfig()), lambda: tokens(1, 128)),
+    "convnext_infer": Network(lambda: vision("convnext_tiny"), lambda: images(64)),
+    "small_call": Network(
+        lambda: layer_norm, lambda: {"x": normal(8, 1024), "w": normal(1024), "b": normal(1024)}, calls=2000
+    ),
+}
+
+
+def make_step(network: Network, wrap: Callable[..., Any]) -> Callable[[], list[Tensor]]:
+    """A step returns the output or, in training, the gradients."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, inputs = network.build(), network.inputs()
+    if not isinstance(model, nn.Module):
+        fn, args = wrap(model), tuple(inputs.values())
+        return lambda: [fn(*args)]
+    forward = wrap(model.bfloat16().train(network.trains))
+    parameters = list(model.parameters())
+
+    def step() -> list[Tensor]:
+        with torch.set_grad_enabled(network.trains):
+            result = forward(**inputs)
+            if not network.trains:
+                return [result if isinstance(result, Tensor) else result.to_tuple()[-1]]
+            loss = result.mean() if isinstance(result, Tensor) else result.loss
+            return list(torch.autograd.grad(loss, parameters))
+
+    return step
