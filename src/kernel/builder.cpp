@@ -1,5 +1,7 @@
 #include "kernel/builder.h"
 
+#include "base/integers.h"
+
 namespace warpweld {
 namespace {
 
@@ -57,11 +59,16 @@ Value KernelBuilder::array(std::string_view hint, Type type, std::vector<int> ex
 }
 
 Value KernelBuilder::shared(std::string_view hint, const Type& type, std::int64_t bytes) {
+  return shared_at(hint, type, shared_bytes_, bytes);
+}
+
+Value KernelBuilder::shared_at(std::string_view hint, const Type& type, std::int64_t offset,
+                               std::int64_t bytes) {
   const std::string name = unique(hint);
   const Value address =
-      function({"shared_memory.cuh", "shared_memory"}, type)({literal(shared_bytes_, DType::Int32)});
+      function({"shared_memory.cuh", "shared_memory"}, type)({literal(offset, DType::Int32)});
   shared_declarations_.emplace_back(statement::Declare{"auto*", name, {}, address});
-  shared_bytes_ += (bytes + shared_alignment - 1) / shared_alignment * shared_alignment;
+  shared_bytes_ = std::max(shared_bytes_, round_up(offset + bytes, shared_alignment));
   return word(name);
 }
 
@@ -96,9 +103,19 @@ void KernelBuilder::loop(std::string_view hint, const Expr& begin, const Expr& e
   const std::string name = unique(hint);
   const Expr counter = as_index(word(name), lowest(begin), highest(end - 1));
   Block block = collect([&] { body(counter); });
-  emit(statement::For{index_type(), name, integer(begin), integer(end), integer(step), false,
+  emit(statement::For{index_type(), name, integer(begin), integer(end), integer(step), Unrolling::None,
                       std::move(block)});
 }
+
+void KernelBuilder::repeat(std::string_view hint, const Expr& count, Unrolling unrolling,
+                           const std::function<void(const Expr&)>& body) {
+  const std::string name = unique(hint);
+  const Expr counter = as_index(word(name), 0, highest(count - 1));
+  Block block = collect([&] { body(counter); });
+  emit(statement::For{index_type(), name, word("0"), integer(count), word("1"), unrolling, std::move(block)});
+}
+
+void KernelBuilder::forever(const Body& body) { emit(statement::Forever{collect(body)}); }
 
 Expr KernelBuilder::counter(std::string_view hint, int count) {
   return as_index(word(unique(hint)), 0, count - 1);
@@ -110,8 +127,8 @@ void KernelBuilder::unroll(const Expr& counter, const Body& body) {
   Block block = collect(body);
   if (block.empty()) return;
   const Value end = integer(*atom->variable.highest + 1, DType::Int32);
-  emit(statement::For{index_type(), integer(counter).expression().text, word("0"), end, word("1"), true,
-                      std::move(block)});
+  emit(statement::For{index_type(), integer(counter).expression().text, word("0"), end, word("1"),
+                      Unrolling::Whole, std::move(block)});
 }
 
 Value KernelBuilder::apply(ScalarOp op, DType dtype, std::vector<Value> operands) {

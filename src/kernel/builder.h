@@ -58,6 +58,7 @@ class KernelBuilder {
   Value variable(std::string_view hint, Type type, std::optional<Value> initial = {});
   Value array(std::string_view hint, Type type, std::vector<int> extents, std::optional<Value> initial = {});
   Value shared(std::string_view hint, const Type& type, std::int64_t bytes);  // On a 128-byte boundary.
+  Value shared_at(std::string_view hint, const Type& type, std::int64_t offset, std::int64_t bytes);
 
   Value lambda(std::string_view hint, std::vector<Parameter> parameters,
                const std::function<Value()>& result);
@@ -72,6 +73,11 @@ class KernelBuilder {
   void when(const Expr& condition, const Body& then, const Body& otherwise = {});
   void loop(std::string_view hint, const Expr& begin, const Expr& end, const Expr& step,
             const std::function<void(const Expr&)>& body);
+
+  // These two are loops however seldom they run, so that their bodies may `break` and `continue`.
+  void repeat(std::string_view hint, const Expr& count, Unrolling unrolling,
+              const std::function<void(const Expr&)>& body);
+  void forever(const Body& body);
 
   // A variable in [0, count) that any number of unrolled loops run over, so that one Value can be made in one
   // of them and used in the next.

@@ -60,6 +60,8 @@ struct Parameter {
   std::string name;
 };
 
+enum class Unrolling : std::uint8_t { None, Whole, Automatic };
+
 struct Statement;
 using Block = std::vector<Statement>;
 
@@ -85,7 +87,12 @@ struct For {
   Type type;
   std::string counter;
   Value begin, end, step;
-  bool unrolled;  // Wholly; or else not at all.
+  Unrolling unrolling;
+  Block body;
+};
+
+// Runs until a `break`.
+struct Forever {
   Block body;
 };
 
@@ -112,7 +119,8 @@ struct Comment {
 }  // namespace statement
 
 struct Statement : std::variant<statement::Declare, statement::Assign, statement::Evaluate, statement::For,
-                                statement::If, statement::Return, statement::Lambda, statement::Comment> {
+                                statement::Forever, statement::If, statement::Return, statement::Lambda,
+                                statement::Comment> {
   using variant::variant;
 };
 

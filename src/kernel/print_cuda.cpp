@@ -98,10 +98,17 @@ class Printer {
 
   void operator()(const statement::For& s) {
     const std::string step = print(s.step);
-    line(s.unrolled ? "#pragma unroll" : "#pragma unroll 1");
+    if (s.unrolling != Unrolling::Automatic)
+      line("#pragma unroll", s.unrolling == Unrolling::None ? " 1" : "");
     line("for (", s.type, " ", s.counter, " = ", print(s.begin), "; ",
          print(infix(word(s.counter), "<", s.end)), "; ",
          step == "1" ? "++" + s.counter : s.counter + " += " + step, ") {");
+    indented(s.body);
+    line("}");
+  }
+
+  void operator()(const statement::Forever& s) {
+    line("while (true) {");
     indented(s.body);
     line("}");
   }

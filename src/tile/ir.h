@@ -68,7 +68,11 @@ enum class TermKind : std::uint8_t {
   Apply,        // `op` of `operands`. Where evaluates only the operand that it chooses.
   Cast,
   Reinterpret,  // The same bits as another dtype.
+  Shuffle,  // The first operand as another lane of the warp has it. `id` is a Lane; the second operand says
+            // which.
 };
+
+enum class Lane : std::uint8_t { Numbered, Xor, Down, Up };
 
 struct TermNode {
   TermKind kind = TermKind::Constant;
@@ -94,9 +98,10 @@ struct Region {
 };
 
 enum class Combiner : std::uint8_t { Sum, Max, Min, AbsSum, AbsMax, And, Or, Xor };
-enum class LoopKind : std::uint8_t { Serial, Unrolled, Pipelined };
+enum class LoopKind : std::uint8_t { Serial, Unrolled, Vectorized, Pipelined };
 enum class WarpPolicy : std::uint8_t { Square, FullRow, FullColumn };
 
+struct Layout;
 struct Statement;
 using Block = std::vector<Statement>;
 
@@ -135,6 +140,7 @@ struct Parallel {
   std::vector<VariableId> counters;
   std::vector<Term> extents;
   Block body = {};
+  std::shared_ptr<const Layout> layout = {};  // Inferred, if the iterations must run where a fragment lies.
 };
 
 struct If {
@@ -185,6 +191,7 @@ struct Gemm {
 struct Print {
   std::string message;
   std::variant<std::monostate, Term, BufferId> subject = {};
+  std::vector<Term> position = {};  // Printed in brackets after the message.
 };
 
 struct Assert {
@@ -192,7 +199,67 @@ struct Assert {
   std::string message;
 };
 
-struct Synchronize {};
+struct Synchronize {
+  bool publishes = false;  // Inferred: the copy engine and wgmma also see what was written before.
+};
+
+// The rest are made by the compiler's passes alone.
+
+// Runs in the block's first thread.
+struct Once {
+  Block body;
+};
+
+// A Gemm on the matrix units, whose fragments have their layouts.
+struct Product {
+  Gemm gemm;
+  bool by_warpgroups;
+  bool is_awaited = true;  // Or else an AwaitProducts follows.
+};
+
+// Waits for all Products but the last `pending`.
+struct AwaitProducts {
+  int pending;
+  std::vector<BufferId> results = {};
+};
+
+// Combines a whole fragment along an axis, into one that lacks the axis.
+struct Fold {
+  Combiner combiner;
+  BufferId source, result;
+  int axis;
+  std::optional<BufferId> exchange = {};  // In shared memory, if shuffles do not reach all partial results.
+};
+
+// A ring's tiles have one or more stages, which its turns take in rotation. For each turn, a Fetch starts the
+// copies, an Await waits for them, and a Release gives the stage back.
+struct Fetch {
+  int ring;
+  Term turn;
+  std::vector<Copy> copies;
+  Term condition = {};                     // If there is one and it is false, the turn does not exist.
+  std::optional<VariableId> counter = {};  // The copies are those of the iteration in which this is...
+  Term iteration = {};                     // ...this.
+  bool follows_release = false;            // No barrier is needed to keep it from the stage's last readers.
+};
+
+// To the end of the enclosing block, `tiles` mean this turn's stage.
+struct Await {
+  int ring;
+  Term turn;
+  std::vector<BufferId> tiles;
+};
+
+struct Release {
+  int ring;
+  Term turn;
+};
+
+// A copy from shared to global memory by the copy engine.
+struct Send {
+  Copy copy;
+  bool repeats;
+};
 
 }  // namespace statement
 
@@ -200,7 +267,9 @@ struct Statement {
   std::variant<statement::Let, statement::Store, statement::Atomic, statement::For, statement::Parallel,
                statement::If, statement::While, statement::Break, statement::Continue, statement::Copy,
                statement::Fill, statement::Reduce, statement::CumulativeSum, statement::Gemm,
-               statement::Print, statement::Assert, statement::Synchronize>
+               statement::Print, statement::Assert, statement::Synchronize, statement::Once,
+               statement::Product, statement::AwaitProducts, statement::Fold, statement::Fetch,
+               statement::Await, statement::Release, statement::Send>
       action;
   Location location = {};
 };
@@ -221,6 +290,8 @@ struct Function {
   std::array<int, 3> threads = {128, 1, 1};
   BlockOrder order = {};
   Block body = {};
+  int resident_blocks = 0;  // Unless 0, registers are limited so that a multiprocessor can hold this many.
+  bool fast_math = false;   // Allows approximate exponentials and quotients, and fused multiply-adds.
 
   const Buffer& operator[](BufferId id) const { return buffers[index_of(id)]; }
   const Variable& operator[](VariableId id) const { return variables[index_of(id)]; }

@@ -161,6 +161,14 @@ Term reinterpret(Term value, DType dtype) {
   return make({.kind = TermKind::Reinterpret, .dtype = dtype, .operands = {std::move(value)}});
 }
 
+Term shuffle(Lane lane, Term value, Term which) {
+  const DType dtype = value->dtype;
+  return make({.kind = TermKind::Shuffle,
+               .dtype = dtype,
+               .operands = {std::move(value), cast(std::move(which), DType::Int32)},
+               .id = static_cast<int>(lane)});
+}
+
 Term apply(ScalarOp op, std::vector<Term> operands) {
   const ScalarOpTraits& row = traits(op);
   if (std::ssize(operands) != row.arity)

@@ -20,6 +20,7 @@ Term thread_index(int axis);
 Term load(BufferId id, const Buffer& buffer, std::vector<Term> indices);
 Term cast(Term value, DType dtype);
 Term reinterpret(Term value, DType dtype);
+Term shuffle(Lane lane, Term value, Term which);  // All lanes of a warp must evaluate it together.
 
 // Operands are converted to the widest of their dtypes, a float being wider than any integer. An operator of
 // floats takes integers as float32. And, Or and Not of booleans are the logical operators.
