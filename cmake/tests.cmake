@@ -29,6 +29,11 @@ target_link_libraries(mock_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(executor_test PRIVATE mock_driver)
 target_link_libraries(plans_test PRIVATE mock_driver)
 
+find_path(cuda_headers cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+if(cuda_headers)
+  target_include_directories(declarations_test SYSTEM PRIVATE "${cuda_headers}")
+endif()
+
 add_test(NAME installed_library
          COMMAND "${CMAKE_COMMAND}" "-Dbuild=${PROJECT_BINARY_DIR}" "-Dexample=${PROJECT_SOURCE_DIR}/examples/cpp"
                  "-Dgenerator=${CMAKE_GENERATOR}" "-Dmake=${CMAKE_MAKE_PROGRAM}" "-Dcompiler=${CMAKE_CXX_COMPILER}"

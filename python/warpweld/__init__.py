@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from warpweld.errors import CudaError, Error, InternalError, Notice, OutOfRangeError, UserError
+from warpweld.errors import CudaError, Error, FaultWarning, InternalError, Notice, OutOfRangeError, UserError
 from warpweld.runtime import Stats, stats
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CudaError",
     "Error",
+    "FaultWarning",
     "InternalError",
     "Notice",
     "OutOfRangeError",

@@ -132,6 +132,8 @@ def sink_side_of_min_cut(
     vertices: int, edges: Sequence[tuple[int, int, int]], source: int, sink: int, /
 ) -> list[bool]: ...
 
+MOST_AXES: int
+
 class Graph: ...
 
 class GraphBuilder:
@@ -214,7 +216,14 @@ class PyTorch:
 
 class ProgramOptions:
     def __init__(
-        self, *, debug: bool, autotune: bool, device: str | None, wide_offsets: bool, plan: int | None
+        self,
+        *,
+        debug: bool,
+        autotune: bool,
+        device: str | None,
+        wide_offsets: bool,
+        plan: int | None,
+        broken_scheduler: str,
     ) -> None: ...
 
 class SymbolKind(enum.Enum):

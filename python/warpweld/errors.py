@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 
 class Error(RuntimeError):
@@ -28,8 +30,21 @@ class InternalError(Error):
     """A fault in warpweld itself."""
 
 
+class CompilerFault(InternalError):
+    """A graph could not be compiled for a call. Nothing has run, and the call's arguments are as they were."""
+
+    def __init__(self, message: str, origins: Sequence[int] = (), call: tuple[Any, ...] = ()) -> None:
+        super().__init__(message)
+        self.origins = origins  # The places in the trace of the operators at fault, if they are known.
+        self.call = call  # What `Executable.explain` needs to meet the fault again.
+
+
 class Notice(UserWarning):
     """Work runs somewhere other than the caller may expect."""
+
+
+class FaultWarning(Notice):
+    """The compiler failed on a graph, and ATen does the work instead."""
 
 
 @functools.cache

@@ -24,6 +24,7 @@ class Overrides:
     device: str | None = None
     plan: int | None = None
     wide_offsets: bool = False
+    broken_scheduler: str = ""
 
 
 overrides_in_force: ContextVar[Overrides | None] = ContextVar("overrides", default=None)

@@ -1,5 +1,7 @@
 #include "base/device.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "base/text.h"
 
@@ -36,6 +38,10 @@ constexpr KnownDevice known_devices[] = {
 };
 // clang-format on
 
+// These have the features of a known device, and at least its room for a block.
+constexpr std::pair<std::string_view, std::string_view> relatives[] = {
+    {"sm_87", "sm_86"}, {"sm_103", "sm_100"}, {"sm_110", "sm_120"}, {"sm_121", "sm_120"}};
+
 }  // namespace
 
 Device device_named(std::string_view name) {
@@ -53,9 +59,15 @@ Device device_named(std::string_view name) {
             .has_wgmma = known.has_wgmma,
             .has_dependent_launch = known.has_dependent_launch};
   }
+  for (const auto& [relative, known] : relatives) {
+    if (name != relative) continue;
+    Device device = device_named(known);
+    device.architecture = relative;
+    return device;
+  }
   throw UserError(concat("unknown architecture '", name, "'. The known ones are ",
-                         join(known_devices, ", ", [](const KnownDevice& known) { return known.name; }),
-                         "."));
+                         join(known_devices, ", ", [](const KnownDevice& known) { return known.name; }), ", ",
+                         join(relatives, ", ", [](const auto& relative) { return relative.first; }), "."));
 }
 
 }  // namespace warpweld

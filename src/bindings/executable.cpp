@@ -29,8 +29,14 @@ bool has_layout(const TensorView& tensor, const TensorLayout& wanted) {
 
 class PyTorchHost final : public Host {
  public:
-  PyTorchHost(const PyTorch& pytorch, const Interface& interface, Counters& counters, nb::handle context)
-      : pytorch_(pytorch), interface_(interface), counters_(counters), context_(context) {}
+  PyTorchHost(const PyTorch& pytorch, const Interface& interface, Counters& counters, nb::handle owner,
+              nb::handle context)
+      : pytorch_(pytorch), interface_(interface), counters_(counters), owner_(owner), context_(context) {}
+
+  // Only now, so that a call that is refused leaves its arguments for another route.
+  void begin() override {
+    if (owner_.is_valid()) PyList_SetSlice(owner_.ptr(), 0, PY_SSIZE_T_MAX, nullptr);
+  }
 
   HostTensor allocate(const TensorLayout& layout) override { return hand_over(empty(layout)); }
 
@@ -91,6 +97,7 @@ class PyTorchHost final : public Host {
   const PyTorch& pytorch_;
   const Interface& interface_;
   Counters& counters_;
+  nb::handle owner_;  // The list that holds the arguments, if it is to be emptied.
   nb::handle context_;
 };
 
@@ -184,9 +191,8 @@ nb::list Executable::run(std::span<PyObject* const> arguments, nb::handle owner,
   for (const auto& [place, size] : interface_.size_results) results[place] = evaluate(size, symbols);
 
   const PyTorch::DeviceScope scope(pytorch_, interface_.ordinal);
-  PyTorchHost host(pytorch_, interface_, runtime_.counters(), context);
+  PyTorchHost host(pytorch_, interface_, runtime_.counters(), owner, context);
   for (Handle handle : handles) host.share(handle);
-  if (owner.is_valid()) PyList_SetSlice(owner.ptr(), 0, PY_SSIZE_T_MAX, nullptr);
   program_.run(host, {interface_.ordinal, inputs, handles, symbols, scalars}, outputs);
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -213,15 +219,17 @@ void bind_executable(nb::module_& module) {
       .def(
           "__init__",
           [](ProgramOptions* options, bool debug, bool autotune, const std::optional<std::string>& device,
-             bool wide_offsets, std::optional<int> plan) {
+             bool wide_offsets, std::optional<int> plan, const std::string& broken_scheduler) {
             new (options)
                 ProgramOptions{.debug = debug,
                                .autotune = autotune,
                                .device = device ? std::optional(device_named(*device)) : std::nullopt,
                                .force_wide_offsets = wide_offsets,
-                               .plan = plan};
+                               .plan = plan,
+                               .broken_scheduler = broken_scheduler};
           },
-          "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none());
+          "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(),
+          "broken_scheduler"_a);
 
   nb::enum_<SymbolSource::Kind>(module, "SymbolKind")
       .value("number", SymbolSource::Kind::Number)

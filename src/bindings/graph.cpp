@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "bindings/bindings.h"
 #include "graph/builder.h"
+#include "graph/passes.h"
 
 namespace warpweld::bindings {
 namespace {
@@ -80,6 +81,7 @@ std::vector<bool> cut(int vertices, const std::vector<std::tuple<int, int, std::
 }  // namespace
 
 void bind_graph(nb::module_& module) {
+  module.attr("MOST_AXES") = most_axes;
   bind_table(module, "DType", dtype_table, &DTypeTraits::dtype);
   bind_table(module, "ScalarOp", scalar_op_table, &ScalarOpTraits::op);
   bind_table(module, "Reducer", reducer_table, &ReducerTraits::reducer);

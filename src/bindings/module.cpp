@@ -1,4 +1,7 @@
-#include "base/error.h"
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/compiler_fault.h"
 #include "bindings/bindings.h"
 #include "program/program.h"
 
@@ -21,6 +24,10 @@ void translate_error(const std::exception_ptr& thrown, void*) {
     set_error("UserError", error);
   } catch (const SystemError& error) {
     set_error("CudaError", error);
+  } catch (const CompilerFault& fault) {
+    const nb::object type = nb::module_::import_("warpweld.errors").attr("CompilerFault");
+    const nb::tuple call = nb::make_tuple(fault.symbols, fault.phases, fault.architecture);
+    PyErr_SetObject(type.ptr(), type(fault.what(), fault.origins, call).ptr());
   } catch (const InternalError& error) {
     set_error("InternalError", error);
   } catch (const Error& error) {

@@ -16,6 +16,10 @@ namespace {
 void construct(Runtime* runtime, const std::string& nvrtc_path) {
   Settings settings = settings_from_environment();
   if (settings.nvrtc_path.empty()) settings.nvrtc_path = nvrtc_path;
+  settings.check_interrupt = [] {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
   new (runtime) Runtime(std::move(settings));
 }
 

@@ -1,6 +1,6 @@
 #include "fusion/partition.h"
 
-#include "base/error.h"
+#include "base/compiler_fault.h"
 #include "base/text.h"
 #include "fusion/batches.h"
 #include "fusion/tasks.h"
@@ -19,8 +19,9 @@ FusedStep step_for(const Loop& loop, const std::vector<Buffer>& buffers, const T
   FusedStep step{schedule(loop.segment, target), known(loop.origins), bytes_moved(loop.segment, buffers)};
   if (step.schedule.plans.empty()) {
     const auto show = [](const auto& refusal) { return concat(refusal.first, ": ", refusal.second); };
-    throw InternalError(
-        concat("no scheduler takes a segment (", join(step.schedule.refusals, "; ", show), ")"));
+    throw CompilerFault(
+        concat("no scheduler takes a segment (", join(step.schedule.refusals, "; ", show), ")"),
+        step.origins);
   }
   return step;
 }

@@ -103,6 +103,7 @@ Flaw verify(const Graph& graph, NodeId id) {
   if (std::ranges::any_of(node.shape, [](const Expr& size) { return size.as_constant().value_or(0) < 0; })) {
     return concat("shape (", join(node.shape, ", "), ") has a negative size");
   }
+  if (node.shape.size() > most_axes) return concat("a value may have at most ", most_axes, " axes");
   if (is_resident(node) && strides_of(node).size() != node.shape.size())
     return "a layout needs one stride per axis";
   if (Flaw flaw = check_operands(graph, node)) return flaw;

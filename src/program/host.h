@@ -47,6 +47,9 @@ class Host {
   virtual void call(int call, std::span<const Handle> operands, std::span<const std::int64_t> sizes,
                     std::span<const WantedResult> wanted, std::span<HostTensor> results) = 0;
 
+  // The call has passed its checks and is compiled. Until now, it has had no effect.
+  virtual void begin() {}
+
   // Asked once per call, and only on a GPU.
   virtual Stream stream() = 0;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "base/device.h"
 
@@ -19,6 +20,8 @@ struct ProgramOptions {
   // Each step that has a plan at this index takes it, even if it spills. A launch that the device cannot
   // hold still steps down.
   std::optional<int> plan = {};
+
+  std::string broken_scheduler = {};  // Its kernels do not compile.
 };
 
 }  // namespace warpweld

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/compiler_fault.h"
 #include "base/text.h"
 #include "graph/passes.h"
 #include "program/execution.h"
@@ -80,12 +81,21 @@ struct Program::State {
 
   std::shared_ptr<const Binding> compile(const CallKey& key, const std::vector<OwnedLayout>& inputs,
                                          const Device& device, Executor& executor, Flavor flavor) const {
-    Facts facts(key);
-    const Target target = {device, facts, options.force_wide_offsets};
-    const auto variant = std::make_shared<Variant>(
-        compile_variant(partition(graph, target), facts, runtime, executor, flavor, options));
-    if (auto binding = bind_variant(variant, key, inputs)) return binding;
-    throw InternalError("a variant does not suit the call that it was compiled for");
+    std::shared_ptr<const Binding> binding;
+    std::optional<CompilerFault> fault = fault_of([&] {
+      Facts facts(key);
+      const Target target = {device, facts, options.force_wide_offsets};
+      const auto variant = std::make_shared<Variant>(
+          compile_variant(partition(graph, target), facts, runtime, executor, flavor, options));
+      binding = bind_variant(variant, key, inputs);
+      if (!binding) throw InternalError("a variant does not suit the call that it was compiled for");
+    });
+    if (!fault) return binding;
+    const auto phases = key.begin() + phase_symbol(graph, 0);
+    fault->symbols = {key.begin(), phases};
+    fault->phases = {phases, key.end() - 1};
+    fault->architecture = device.architecture;
+    throw CompilerFault(*fault);
   }
 
   // For a call that is not made. The emulator tells what fits from the device's description, and runs
@@ -176,6 +186,7 @@ void Program::run(Host& host, const Invocation& invocation, std::span<Handle> ou
   state_->contract.check_overlap(invocation.inputs);
   if (!binding) host.wait_for([&] { binding = state_->bind(key, fresh_layouts, invocation.ordinal); });
 
+  host.begin();
   execute(*binding, invocation, inputs, host, state_->runtime, outputs);
 }
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "base/error.h"
+#include "base/compiler_fault.h"
 #include "base/text.h"
 #include "runtime/hash.h"
 #include "runtime/occupancy.h"
@@ -23,7 +23,8 @@ struct Search {
   bool is_forced = false;  // Takes any plan that fits.
   std::vector<CompiledPlan> on_trial;
   std::vector<CompiledPlan> accepted;
-  std::vector<CompiledPlan> flawed;  // The last resort.
+  std::vector<CompiledPlan> flawed;    // The last resort.
+  std::optional<CompilerFault> fault;  // Ends the search.
 };
 
 int spill_bytes(const CompiledPlan& plan) {
@@ -45,15 +46,27 @@ std::optional<std::string> flaw_of(const CompiledPlan& plan) {
 
 class PlanChooser {
  public:
-  PlanChooser(Partition& partition, Facts& facts, Runtime& runtime, Executor& executor, Flavor flavor)
-      : partition_(partition), facts_(facts), runtime_(runtime), executor_(executor), flavor_(flavor) {}
+  PlanChooser(Partition& partition, Facts& facts, Runtime& runtime, Executor& executor, Flavor flavor,
+              std::string_view broken_scheduler)
+      : partition_(partition),
+        facts_(facts),
+        runtime_(runtime),
+        executor_(executor),
+        flavor_(flavor),
+        broken_scheduler_(broken_scheduler) {}
 
   // All steps go through each round together, so that their kernels compile in parallel.
   void run(std::span<Search> searches) {
     while (lower_next_plans(searches)) {
-      compile_trials(searches);
+      if (fault_of([&] { compile_trials(searches); })) {
+        for (Search& search : searches) {
+          if (!search.fault) search.fault = fault_of([&] { compile_trials({&search, 1}); });
+        }
+      }
       for (Search& search : searches) {
-        for (CompiledPlan& plan : std::exchange(search.on_trial, {})) judge(std::move(plan), search);
+        for (CompiledPlan& plan : std::exchange(search.on_trial, {})) {
+          if (!search.fault) judge(std::move(plan), search);
+        }
       }
     }
   }
@@ -65,11 +78,8 @@ class PlanChooser {
     for (const Plan& plan : fused.schedule.plans) step.plans.push_back(plan.description);
     for (const auto& [scheduler, reason] : fused.schedule.refusals)
       step.refusals.emplace_back(scheduler, reason);
-    if (step.candidates.empty()) {
-      if (search.flawed.empty())
-        throw InternalError("the device can hold none of these plans: " + join(step.plans, "; "));
+    if (step.candidates.empty())
       step.candidates.push_back(std::move(*std::ranges::min_element(search.flawed, {}, spill_bytes)));
-    }
     if (step.candidates.size() > 1) {
       step.winner = CompiledStep::untuned;
       step.tuning_key = tuning_key(step);
@@ -82,16 +92,22 @@ class PlanChooser {
     bool lowered_any = false;
     for (Search& search : searches) {
       const std::vector<Plan>& plans = search.schedule->plans;
-      while (search.next < plans.size() && search.accepted.size() + search.on_trial.size() < search.wanted) {
-        const Plan& plan = plans[search.next++];
-        CompiledPlan trial = {std::string(plan.scheduler), plan.description};
-        for (KernelSource& source : plan.lower(partition_.buffers))
-          trial.kernels.push_back({std::move(source)});
-        search.on_trial.push_back(std::move(trial));
+      while (!search.fault && search.next < plans.size() &&
+             search.accepted.size() + search.on_trial.size() < search.wanted) {
+        search.fault = fault_of([&] { search.on_trial.push_back(lower(plans[search.next++])); });
         lowered_any = true;
       }
     }
     return lowered_any;
+  }
+
+  CompiledPlan lower(const Plan& plan) {
+    CompiledPlan trial = {std::string(plan.scheduler), plan.description};
+    for (KernelSource& source : plan.lower(partition_.buffers)) {
+      if (plan.scheduler == broken_scheduler_) source.source += "#error broken on purpose\n";
+      trial.kernels.push_back({std::move(source)});
+    }
+    return trial;
   }
 
   void compile_trials(std::span<Search> searches) {
@@ -150,7 +166,26 @@ class PlanChooser {
   Runtime& runtime_;
   Executor& executor_;
   Flavor flavor_;
+  std::string_view broken_scheduler_;
 };
+
+// Throws the first fault, in the name of all the steps that have one or are left without a plan.
+void require_plans(const Partition& partition, std::span<Search> searches) {
+  std::optional<CompilerFault> first;
+  auto search = searches.begin();
+  for (const auto& step : partition.steps) {
+    const auto* fused = std::get_if<FusedStep>(&step);
+    if (fused == nullptr) continue;
+    const Search& own = *search++;
+    if (!own.fault && !(own.accepted.empty() && own.flawed.empty())) continue;
+    const std::string plans =
+        join(fused->schedule.plans, "; ", [](const Plan& plan) { return plan.description; });
+    if (!first)
+      first = own.fault.value_or(CompilerFault("the device can hold none of these plans: " + plans));
+    first->origins.insert(first->origins.end(), fused->origins.begin(), fused->origins.end());
+  }
+  if (first) throw CompilerFault(*first);
+}
 
 Search begin_search(const Schedule& schedule, const ProgramOptions& options, const Executor& executor) {
   if (options.plan && *options.plan >= 0 && *options.plan < std::ssize(schedule.plans)) {
@@ -210,8 +245,9 @@ Variant compile_variant(Partition partition, Facts& facts, Runtime& runtime, Exe
     if (const auto* fused = std::get_if<FusedStep>(&step))
       searches.push_back(begin_search(fused->schedule, options, executor));
   }
-  PlanChooser chooser(partition, facts, runtime, executor, flavor);
+  PlanChooser chooser(partition, facts, runtime, executor, flavor, options.broken_scheduler);
   chooser.run(searches);
+  require_plans(partition, searches);
 
   Variant variant = {.executor = executor,
                      .guards = {facts.guards().begin(), facts.guards().end()},

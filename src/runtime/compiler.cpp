@@ -88,8 +88,11 @@ std::vector<const Binary*> Compiler::compile(std::span<const CompileRequest> req
     (first_with_source.try_emplace(requests[i].source, i).second ? distinct : repeated).push_back(i);
   }
   std::vector<const Binary*> binaries(requests.size());
+  const std::thread::id caller = std::this_thread::get_id();
   for (const std::vector<std::size_t>* batch : {&distinct, &repeated}) {
     for_each_in_parallel(batch->size(), settings_.jobs, [&](std::size_t i) {
+      if (i > 0 && batch == &distinct && settings_.check_interrupt && std::this_thread::get_id() == caller)
+        settings_.check_interrupt();
       binaries[(*batch)[i]] = &find_or_build(requests[(*batch)[i]]);
     });
   }

@@ -51,12 +51,26 @@ std::vector<Entry> list_entries(const std::string& directory) {
   return entries;
 }
 
+// An entry is code that will run, so one that another user could have written is not read.
+bool is_private(const struct stat& file) {
+  return file.st_uid == geteuid() && (file.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
+
+std::error_code make_private_directory(const fs::path& directory) {
+  if (mkdir(directory.c_str(), 0700) == 0 || errno == EEXIST) return {};
+  if (errno != ENOENT || !directory.has_parent_path()) return {errno, std::generic_category()};
+  if (const std::error_code error = make_private_directory(directory.parent_path())) return error;
+  if (mkdir(directory.c_str(), 0700) == 0 || errno == EEXIST) return {};
+  return {errno, std::generic_category()};
+}
+
 std::optional<std::string> read_file(const std::string& path, std::int64_t most_bytes) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return std::nullopt;
   std::string contents;
   struct stat status{};
-  if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size <= most_bytes) {
+  if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) && is_private(status) &&
+      status.st_size <= most_bytes) {
     contents.resize(static_cast<std::size_t>(status.st_size));
     contents.resize(
         static_cast<std::size_t>(std::max<ssize_t>(0, read(file, contents.data(), contents.size()))));
@@ -69,9 +83,8 @@ std::optional<std::string> read_file(const std::string& path, std::int64_t most_
 // Others see the old file or all of the new one. Nothing is flushed: the checksum catches what a crash tears.
 std::error_code publish(const std::string& path, std::string_view contents) {
   std::string draft = concat(path, draft_suffix);
-  const int file = mkostemp(draft.data(), O_CLOEXEC);
+  const int file = mkostemp(draft.data(), O_CLOEXEC);  // For its owner alone.
   if (file < 0) return {errno, std::generic_category()};
-  fchmod(file, 0644);
   errno = ENOSPC;  // A short write sets none.
   const bool written = write(file, contents.data(), contents.size()) == std::ssize(contents);
   if (close(file) == 0 && written && std::rename(draft.c_str(), path.c_str()) == 0) return {};
@@ -98,7 +111,7 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
   const std::string_view body = std::string_view(*contents).substr(std::min(digest_length, contents->size()));
   const auto fields = unpack_fields(body, 2);
   if (!fields || !contents->starts_with(digest(body))) {
-    if (log_) log_(concat("ignoring the damaged cache entry ", path));
+    if (log_) log_(concat("ignoring the cache entry ", path, ", which is damaged or not private"));
     return std::nullopt;
   }
   if (fields->front() != key) return std::nullopt;
@@ -108,8 +121,7 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
 void DiskCache::store(std::string_view key, std::string_view value) {
   if (directory_.empty()) return;
   const std::string body = pack_fields({key, value});
-  std::error_code error;
-  fs::create_directories(directory_, error);
+  std::error_code error = make_private_directory(directory_);
   if (!error) error = publish(path_of(key), digest(body) + body);
   if (error) {
     if (log_) log_(concat("cannot write to the cache in ", directory_, ": ", error.message()));

@@ -1,5 +1,5 @@
-// Values by key, in files that many processes share. A cache that is damaged, full or unwritable behaves
-// as an empty one: nothing here throws.
+// Values by key, in files that one user's processes share. A cache that is damaged, full or unwritable
+// behaves as an empty one: nothing here throws.
 #pragma once
 
 #include <atomic>

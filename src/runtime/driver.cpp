@@ -19,6 +19,11 @@ CudaVersion supported_version(const SharedLibrary& library) {
 
 std::string_view advice_for(cu::Status status) {
   switch (status) {
+    case cu::Status::OutOfMemory:
+      return " Loading and launching a kernel also take memory, which an allocator's cache may be holding"
+             " (torch.cuda.empty_cache() frees PyTorch's).";
+    case cu::Status::IllegalAddress:
+      return " An earlier kernel, of any library, is at fault. The GPU is of no more use to this process.";
     case cu::Status::NotInitialized:
       return " A process that was forked after its parent used the GPU cannot use it: spawn the process "
              "instead.";

@@ -22,8 +22,10 @@ using Event = struct EventObject*;
 
 enum class Status : int {
   Success = 0,
+  OutOfMemory = 2,
   NotInitialized = 3,
   NoDevice = 100,
+  IllegalAddress = 700,
   Assert = 710,
 };
 

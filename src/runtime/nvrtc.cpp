@@ -16,6 +16,7 @@ namespace {
 
 constexpr int invalid_option = 5;
 constexpr int compilation_failed = 6;
+constexpr int internal_error = 11;
 
 constexpr std::string_view remedy =
     "Install it with `pip install nvidia-cuda-nvrtc`, or set CUDA_HOME to a CUDA toolkit of release 12 or "
@@ -111,7 +112,7 @@ Binary Nvrtc::compile(const CompileRequest& request) const {
 
   const int status = compile_.address(program, static_cast<int>(flags.size()), flags.data());
   const std::string log = without_terminator(fetch(log_, program));
-  if (status == compilation_failed) {
+  if (status == compilation_failed || status == internal_error) {
     throw InternalError(concat("the kernel ", request.name, " does not compile:\n", log, "\n",
                                numbered_lines(request.source)));
   }

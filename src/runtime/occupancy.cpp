@@ -1,11 +1,13 @@
 #include "runtime/occupancy.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace warpweld {
 namespace {
 
 constexpr std::array<std::uint32_t, 3> most_blocks = {0x7fffffff, 0xffff, 0xffff};
+constexpr std::array<std::uint32_t, 3> most_threads = {1024, 1024, 64};
 constexpr int register_files = 4;    // Of a multiprocessor. Each warp lives in one.
 constexpr int register_granule = 8;  // For a thread.
 constexpr int shared_granule = 128;  // For a block.
@@ -38,7 +40,10 @@ int thread_count(const LaunchShape& shape) {
 
 bool device_holds(const Device& device, const LaunchShape& shape, const ResourceUsage& usage) {
   if (!std::ranges::equal(shape.blocks, most_blocks, std::less_equal())) return false;
-  if (static_cast<int>(shape.cluster_blocks) > device.max_cluster_blocks) return false;
+  if (!std::ranges::equal(shape.threads, most_threads, std::less_equal()) || thread_count(shape) == 0)
+    return false;
+  if (std::cmp_greater(shape.shared_bytes, device.shared_bytes_per_block)) return false;
+  if (std::cmp_greater(shape.cluster_blocks, device.max_cluster_blocks)) return false;
   const std::int64_t room = std::int64_t{resident_blocks(device, shape, usage)} * device.multiprocessors;
   return room >= std::max<std::int64_t>(shape.cluster_blocks, shape.cooperative ? block_count(shape) : 1);
 }

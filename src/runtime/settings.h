@@ -19,6 +19,9 @@ struct Settings {
 
   MessageHandler log;  // Hears what is compiled and why, if set. Called from any thread; a fork waits for it.
 
+  // Called between the kernels of a batch, on the thread that asked for them. It may throw to end the batch.
+  std::function<void()> check_interrupt;
+
   // Hears of each data race that the emulator finds, on the thread that launched. It may throw.
   // If it is not set, a race is an error.
   MessageHandler on_race;

@@ -28,6 +28,7 @@ _library.define(
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 ops: Any = torch.ops.warpweld
+KERNELS_ONLY = (ops.products.default, ops.attention.default, ops.attention_backward.default)
 
 _LISTS = (Operand.masked_count, Operand.masked_indices, Operand.whole_count, Operand.whole_indices)
 

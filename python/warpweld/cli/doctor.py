@@ -89,7 +89,7 @@ def _gpus() -> Finding:
 def _cache() -> Finding:
     folder = runtime().cache_directory
     try:
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         remedy = "so each process compiles again. Set WARPWELD_CACHE_DIR to a folder that you can write"

@@ -11,7 +11,7 @@ from warpweld.frontend.calls import Call, Held, Passed
 from warpweld.frontend.compat import aot
 from warpweld.frontend.runner import Runner
 from warpweld.frontend.trace import Step, TensorType, Trace, substitute
-from warpweld.frontend.translate import Translator
+from warpweld.frontend.translate import AT_FAULT, Translator
 from warpweld.lowering import views
 from warpweld.lowering.table import aten
 from warpweld.lowering.value import TORCH_DTYPES, Tensor, Unsupported, Value
@@ -30,6 +30,7 @@ class Translation:
     inputs: Sequence[int] = ()  # The position among the arguments of each of the executable's tensors.
     externals: Sequence[tuple[Step, str]] = ()  # By the core's numbers, each with why it is not lowered.
     other_calls: Sequence[tuple[Step, str]] = ()  # Those that Python makes.
+    fault: Exception | None = None  # Of a lowering, whose operator is left to ATen.
 
     @property
     def fallbacks(self) -> list[tuple[Step, str]]:
@@ -43,18 +44,22 @@ def pytorch() -> _core.PyTorch:
     return compat.pytorch_for_core(list(TORCH_DTYPES.values()))
 
 
-def translate(trace: Trace, convention: aot.Convention, options: Options) -> Translation:
+def translate(
+    trace: Trace, convention: aot.Convention, options: Options, at_fault: Collection[Step] = ()
+) -> Translation:
     for step in trace.steps:
         if step.kind == "call" and compat.writes_arguments(step.target) and not _updates_argument(step):
-            return _interpreted(trace, f"the graph's {step.op} works in place")
-    return _Assembler(Translator(trace, convention.kind == "inference")).finish(convention.written, options)
+            return interpreted(trace, f"the graph's {step.op} works in place")
+    return _Assembler(Translator(trace, convention.kind == "inference", at_fault)).finish(
+        convention.written, options
+    )
 
 
 def _updates_argument(step: Step) -> bool:
     return step.target is aten.copy_.default and step.args[0].kind == "argument"
 
 
-def _interpreted(trace: Trace, reason: str) -> Translation:
+def interpreted(trace: Trace, reason: str) -> Translation:
     steps = [step for step in trace.steps if step.kind == "call"]
     fallbacks = sum(map(calls.is_fallback, steps))
     last_user = {each: step for step in steps for each in step.inputs}
@@ -132,9 +137,12 @@ class _Assembler:
             inputs=inputs,
             externals=[(step, reason) for step, _, reason in translator.externals],
             other_calls=self.deferred,
+            fault=translator.fault,
         )
 
     def _update(self, step: Step) -> None:
+        if step in self.translator.at_fault:
+            raise Unsupported(AT_FAULT)
         target, source = map(self.translator.operand, step.args[:2])
         if not isinstance(target, Tensor):
             raise Unsupported("it writes to the host's memory")

@@ -17,8 +17,8 @@ import warpweld
 from warpweld import progress
 from warpweld.attention import fusing_attention
 from warpweld.errors import OverlapError, UserError, notify_once
-from warpweld.frontend import compat, cudagraphs, placement, saving, seeds, trace
-from warpweld.frontend.assemble import Translation, translate
+from warpweld.frontend import compat, cudagraphs, faults, placement, saving, seeds, trace
+from warpweld.frontend.assemble import Translation
 from warpweld.frontend.compat import aot
 from warpweld.frontend.compat.aot import Convention
 from warpweld.frontend.decompositions import decompositions
@@ -42,17 +42,20 @@ class Pass(aot.OutputCode):
     def is_backward(self) -> bool:
         return self.convention.kind == "backward"
 
+    @property
+    def translation(self) -> Translation:
+        return self.resilient.translation
+
     def __call__(self, inputs: Any) -> Any:
         return self.run(inputs)
 
     def post_compile(self, *unused: Any) -> None:
-        with compat.unset_fake_temporarily():
-            self.translation: Translation = translate(self.trace, self.convention, self.options)
-        self.run = self._replayed() if self.options.cudagraphs else self.translation.run
+        self.resilient = faults.Resilient(self.trace, self.convention, self.options)
+        self.run = self._replayed() if self.options.cudagraphs else self.resilient.__call__
         _passes.get([]).append(self)
 
     def _replayed(self) -> cudagraphs.Run:
-        home, run = home_device(self.trace), self.translation.run
+        home, run = home_device(self.trace), self.resilient
         if home.type != "cuda":
             return run
         if obstacle := cudagraphs.obstacle(self.trace, home):
@@ -65,7 +68,7 @@ class Pass(aot.OutputCode):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("translation", "run")}
+        return {name: value for name, value in vars(self).items() if name not in ("resilient", "run")}
 
     def prepare_for_serialization(self) -> None:
         pass
@@ -117,13 +120,14 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
     if options.strict:
         _refuse_fallbacks(passes)
     forward = passes[0]
+    routes = [compiled]
     if forward.convention.written:
-        return _guarding_overlap(compiled, module, inputs, forward)
-    if _needs_no_wrapper(forward, inputs) and not aot.is_bucket_of_ddp():
+        routes = [_guarding_overlap(compiled, module, inputs, forward)]
+    elif _needs_no_wrapper(forward, inputs) and not aot.is_bucket_of_ddp():
+        routes = [lambda *args: forward.run(list(args))]
         if forward.translation.is_bare and not options.cudagraphs:
-            return cast(Callable[..., Any], forward.translation.executable)
-        return lambda *args: forward.run(list(args))
-    return compiled
+            routes.insert(0, cast(Callable[..., Any], forward.translation.executable))
+    return faults.first_that_compiles(*routes, placement.counted(module))
 
 
 @functools.cache

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from warpweld._core import ProgramReport
 from warpweld.frontend import calls, compat
+from warpweld.frontend.assemble import Translation
 from warpweld.frontend.autograd import Pass, trace_passes
 from warpweld.frontend.trace import Step
 from warpweld.options import Options
@@ -130,11 +132,15 @@ def _phases(compiled: Pass, inputs: Sequence[Any]) -> list[int]:
 
 
 def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, prefix: str) -> None:
+    def compile_kernels(translation: Translation) -> ProgramReport | None:
+        core = translation.executable
+        return core and core.explain(translation.hints, _phases(compiled, inputs), arch)
+
+    program = compiled.resilient.attempt(compile_kernels)
     translation, steps = compiled.translation, compiled.trace.steps
     kernels_of: dict[Step, list[int]] = {step: [] for step in steps}
     made = list(translation.other_calls)
-    if translation.executable is not None:
-        program = translation.executable.explain(translation.hints, _phases(compiled, inputs), arch)
+    if program is not None:
         made = [*(translation.externals[call] for call in program.external_calls), *made]
         external = dict(made)  # A kernel that prepares a call's operand bears the call's origin.
         for fields in program.kernels:

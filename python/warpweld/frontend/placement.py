@@ -54,6 +54,11 @@ def in_aten(fn: Callable[..., Any], reason: str, options: Options) -> Callable[.
     if options.strict:
         raise UserError(f"the option 'strict' is set, but a graph would run in ATen: {reason}.")
     notify_once(f"a graph runs in ATen, because {reason}.")
+    return counted(fn)
+
+
+def counted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with its operators counted as fallbacks."""
     operators = (
         sum(node.op.startswith("call") for node in fn.graph.nodes) if isinstance(fn, fx.GraphModule) else 1
     )

@@ -9,11 +9,12 @@ Each step is bound to one of these:
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeGuard
 
 import torch
 
+from warpweld._core import MOST_AXES
 from warpweld.errors import UserError
 from warpweld.frontend import calls, compat
 from warpweld.frontend.calls import Call, Held
@@ -22,6 +23,8 @@ from warpweld.frontend.sizes import Sizes
 from warpweld.frontend.trace import NumberType, Step, TensorType, Trace, Type, substitute
 from warpweld.lowering.table import EXCUSES, FEEDERS, Operation, Result, aten, lowering_of
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Graph, HostScalar, Size, Tensor, Unsupported, Value
+
+AT_FAULT = "the compiler failed on it"
 
 _NUMBER_DTYPES = {bool: torch.int64, float: torch.float64}
 _LAYOUT_QUERIES = (
@@ -48,8 +51,9 @@ def home_device(trace: Trace) -> torch.device:
 
 
 class Translator:
-    def __init__(self, trace: Trace, is_inference: bool) -> None:
-        self.trace, self._is_inference = trace, is_inference
+    def __init__(self, trace: Trace, is_inference: bool, at_fault: Collection[Step] = ()) -> None:
+        self.trace, self._is_inference, self.at_fault = trace, is_inference, at_fault
+        self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
         self.graph = Graph()
         self.sizes = Sizes(self.graph, trace)
@@ -105,10 +109,15 @@ class Translator:
         if step.target is aten.copy_.default:
             self.writes[step] = len(self._bindings)
             return self._written(step)
+        if step in self.at_fault:
+            return self._call(step, AT_FAULT)
         try:
             return self._lower(step)
         except (Unsupported, UserError) as refusal:
             return self._call(step, str(refusal))
+        except Exception as fault:
+            self.fault = self.fault or fault
+            return self._call(step, AT_FAULT)
 
     # Types
 
@@ -125,6 +134,8 @@ class Translator:
             raise Unsupported(str(type_))
         if type_.dtype not in CORE_DTYPES:
             raise Unsupported(f"a tensor of {type_.dtype}")
+        if len(type_.shape) > MOST_AXES:
+            raise Unsupported(f"a tensor with more than {MOST_AXES} axes")
         if type_.device != self.home:
             raise Unsupported(f"on {type_.device}, while kernels run on {self.home}")
         try:

@@ -1,4 +1,5 @@
 // Choosing among plans and launching them, with kernels that are written for the purpose.
+#include "base/compiler_fault.h"
 #include "mock_driver.h"
 #include "program/execution.h"
 #include "program/heap_host.h"
@@ -61,7 +62,8 @@ class Plans : public testing::Test {
     Partition partition = {.buffers = {{Buffer::Kind::Input, DType::Float32, 8, 0, 0},
                                        {Buffer::Kind::Allocated, DType::Float32, 8}},
                            .outputs = {{output, DType::Float32, {8}, {1}, 0}}};
-    for (const std::vector<Plan>& plans : steps) partition.steps.emplace_back(FusedStep{{plans}});
+    for (const std::vector<Plan>& plans : steps)
+      partition.steps.emplace_back(FusedStep{{plans}, {static_cast<int>(partition.steps.size())}});
     Facts facts({symbol_value});
     Executor& executor =
         ordinal == cpu_ordinal ? runtime.emulator(device_named("tiny")) : runtime.gpu(ordinal);
@@ -128,6 +130,28 @@ TEST_F(Plans, StepDownFromLaunchesThatTheDeviceCannotHoldEvenIfForced) {
   EXPECT_EQ(chosen(plans), "small");
   EXPECT_EQ(chosen(plans, {.plan = 1}), "small");
   EXPECT_THAT([&] { chosen({plans[0]}); }, throws_with<InternalError>("can hold none", "grid"));
+}
+
+TEST_F(Plans, StepDownFromGridsAndBlocksPastTheDriversLimits) {
+  EXPECT_EQ(
+      chosen({plain("x", {.blocks = {std::int64_t{1} << 32, 1, 1}}), plain("y", {.blocks = {1, 65536, 1}}),
+              plain("z", {.threads = {1, 1, 65}}), plain("most", {.blocks = {0x7fffffff, 65535, 65535}})}),
+      "most");
+}
+
+TEST_F(Plans, NameEveryStepThatIsAtFaultAndNoOther) {
+  const Plan throwing = {"test", "throwing",
+                         [](auto&) -> std::vector<KernelSource> { throw std::out_of_range("at"); }};
+  EXPECT_THAT(
+      [&] {
+        compile({{plain("a")},
+                 {plan_of("b", "() { undeclared; }"), plain("c")},
+                 {throwing},
+                 {plain("d")},
+                 {plain("e", {.shared_bytes = 40'000})}});
+      },
+      AllOf(throws_with<CompilerFault>("undeclared"),
+            testing::Throws<CompilerFault>(testing::Field(&CompilerFault::origins, ElementsAre(1, 2, 4)))));
 }
 
 TEST_F(Plans, DoNotServeALaterCallWhoseCooperativeGridIsTooLarge) {

@@ -1,14 +1,11 @@
 // Settings, NVRTC and the caches.
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <fstream>
-#include <functional>
 #include <thread>
 
 #include "runtime/device_headers.h"
 #include "runtime/disk_cache.h"
 #include "runtime/fixtures.h"
+#include "runtime/processes.h"
 
 namespace warpweld {
 namespace {
@@ -22,19 +19,6 @@ std::string only_file_in(const TemporaryDirectory& directory) {
 
 std::string contents_of(const std::string& path) {
   return concat(std::ifstream(path, std::ios::binary).rdbuf());
-}
-
-pid_t start_process(const std::function<bool()>& work) {
-  const pid_t child = fork();
-  if (child != 0) return child;
-  alarm(60);
-  _exit(work() ? 0 : 1);
-}
-
-bool succeeded(pid_t child) {
-  int status = -1;
-  waitpid(child, &status, 0);
-  return status == 0;
 }
 
 TEST(Settings, NameTheVariableThatMakesNoSense) {
@@ -181,6 +165,22 @@ TEST(Compiler, ServesAProcessThatForkedDuringACompile) {
   const std::jthread other([&] { runtime.compile(requests); });
   while (runtime.counters().compiles == 0) std::this_thread::yield();
   EXPECT_TRUE(succeeded(start_process([&] { return runtime.compile(requests).size() == requests.size(); })));
+}
+
+TEST(Compiler, StopsBetweenKernelsWhenInterruptedAndKeepsWhatItHas) {
+  bool is_interrupted = true;
+  Settings settings = settings_with_cache();
+  settings.jobs = 1;
+  settings.check_interrupt = [&] {
+    if (is_interrupted) throw std::runtime_error("interrupted");
+  };
+  Runtime runtime(settings);
+  const std::vector<CompileRequest> requests = {store_request(1), store_request(2), store_request(3)};
+  EXPECT_THAT([&] { runtime.compile(requests); }, throws_with<std::runtime_error>("interrupted"));
+  EXPECT_EQ(runtime.counters().compiles, 1);
+  is_interrupted = false;
+  runtime.compile(requests);
+  EXPECT_EQ(runtime.counters().compiles, 3);
 }
 
 TEST(Compiler, NamesAMissingNvrtcAndTheRemedy) {

@@ -1,0 +1,199 @@
+"""What goes wrong around a call, or inside the compiler, leaves a right answer or a clear error."""
+
+import ctypes
+import gc
+import re
+import runpy
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpweld
+from harness import BF16, assert_same, check, compile, counted, run_python
+from warpweld._testing import overrides
+from warpweld.frontend import faults, translate
+
+# Faults of the compiler's
+
+
+def two_segments(x, w):
+    return (x * 2).sum(1), (x @ w).relu()
+
+
+@pytest.fixture
+def warned():
+    """The warnings of faults so far."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", warpweld.FaultWarning)
+        yield lambda: [str(each.message) for each in caught if each.category is warpweld.FaultWarning]
+
+
+def run_saved_script(message):
+    runpy.run_path(re.search(r"report it with (.*\.py), which", message)[1])
+
+
+@pytest.mark.parametrize("make", [compile, warpweld.jit], ids=["compile", "jit"])
+def test_a_segment_that_does_not_compile_runs_in_aten_with_one_warning(new, warned, make):
+    args = new.whole(9, 40), new.whole(40, 8)
+    with overrides(broken_scheduler="reduction"):
+        fast = make(two_segments)
+        for _ in range(2):
+            check(two_segments, *args, compiled=fast, launches=1, fallbacks=2)
+    (message,) = warned()
+    assert "broken on purpose" in message
+    with pytest.raises(warpweld.InternalError, match="broken on purpose"):
+        run_saved_script(message)
+
+
+def test_a_fault_is_an_error_under_strict(new):
+    with overrides(broken_scheduler="pointwise"), counted(launches=0):
+        fast = compile(lambda x: x + 1, strict=True)
+        with pytest.raises(warpweld.InternalError, match=r"broken on purpose.*report it with"):
+            fast(new.normal(5))
+
+
+def test_explain_lists_what_a_fault_leaves_to_aten(new, warned):
+    with overrides(broken_scheduler="reduction"):
+        report = warpweld.explain(two_segments, new.whole(9, 40), new.whole(40, 8))
+    assert [kernel.scheduler for kernel in report.kernels] == ["pointwise"]
+    assert [each.reason for each in report.fallbacks] == [translate.AT_FAULT] * 2 and len(warned()) == 1
+
+
+def test_a_fault_in_a_backward_pass_with_dynamic_sizes(new, warned):
+    with overrides(broken_scheduler="reduction"):
+        check(
+            lambda x, b: x * b, new.whole(50, 24), new.whole(24), backward=True, dynamic=True, fallbacks=True
+        )
+    (message,) = warned()
+    with pytest.raises(warpweld.InternalError, match="broken on purpose"):
+        run_saved_script(message)
+
+
+def test_a_fault_repeats_no_update_and_loses_no_constant(new, warned):
+    def fn(x, y):
+        return x.add_(1).sum(), y.mul_(torch.tensor([1.0, 2.0, 3.0], device=y.device))
+
+    with overrides(broken_scheduler="pointwise"):
+        check(fn, new.whole(70), new.whole(4, 3), exact=True, launches=None, fallbacks=True)
+    assert len(warned()) == 1
+
+
+def test_a_fault_in_attention_runs_the_users_own_code(new, warned):
+    with overrides(broken_scheduler="attention"):
+        args = [new.normal(1, 1, 16, 64, dtype=BF16) for _ in range(3)]
+        check(
+            lambda *qkv: F.scaled_dot_product_attention(*qkv),
+            *args,
+            backward=True,
+            launches=0,
+            fallbacks=True,
+        )
+    assert len(warned()) == 1
+
+
+def test_a_lowering_that_raises_costs_only_its_operator(new, warned, monkeypatch):
+    def lowering_of(target, known=translate.lowering_of):
+        return (lambda *args: 1 // 0) if target is torch.ops.aten.cos.default else known(target)
+
+    monkeypatch.setattr(translate, "lowering_of", lowering_of)
+    check(lambda x: (x * 2).cos() + 1, new.normal(33), launches=2, fallbacks=1)
+    (message,) = warned()
+    with pytest.raises(ZeroDivisionError):
+        run_saved_script(message)
+
+
+def test_a_fault_in_no_segment_costs_the_graph(new, warned, monkeypatch):
+    monkeypatch.setattr(faults, "translate", lambda *args: [][0])
+    check(lambda x: x.sin().sum(), new.normal(33), backward=True, launches=0, fallbacks=True)
+    assert warned()
+
+
+# Faults around a call
+
+
+def test_many_threads_call_one_function_from_its_first_call_on(new):
+    fast = warpweld.jit(lambda x: (x * 3).sum(1))
+    inputs = [new.whole(5, 300, offset=thread % 4) for thread in range(8)]
+    with counted(launches=80), ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(fast, inputs * 10))
+    for got, x in zip(results, inputs * 10, strict=True):
+        assert_same(got, (x * 3).sum(1), exact=True)
+
+
+def test_a_call_that_runs_out_of_memory_spoils_no_later_one(new):
+    fast = compile(lambda x: (x + 1).contiguous(), dynamic=True)
+    one = new.whole(1, 1)
+    fast(one.expand(3, 5))
+    with pytest.raises(RuntimeError, match=r"out of memory|allocate memory"):
+        fast(one.expand(1 << 20, 1 << 19))
+    with counted():
+        assert fast(one.expand(3, 5)).eq(one + 1).all()
+
+
+@pytest.mark.host
+def test_forked_children_compile_and_ctrl_c_stops_a_compile(tmp_path):
+    script = """
+        import os, signal, threading, time, torch, warpweld
+
+        def add(n):
+            return torch.equal(warpweld.jit(lambda x: x + n)(torch.ones(n)), torch.ones(n) + n)
+
+        def in_child(n):
+            if not os.fork():
+                os._exit(0 if add(n) and warpweld.stats().launches else 1)
+            return os.wait()[1]
+
+        warpweld.jit
+        print(in_child(3), add(4), in_child(5))
+
+        def interrupt(before=warpweld.stats().compiles):
+            while warpweld.stats().compiles == before:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        fast, inputs = warpweld.jit(lambda xs: [x.sum() for x in xs]), [torch.ones(9 + i) for i in range(12)]
+        threading.Thread(target=interrupt).start()
+        try:
+            fast(inputs)
+        except KeyboardInterrupt:
+            print("interrupted early:", warpweld.stats().compiles < 12)
+        print([int(total) for total in fast(inputs)] == list(range(9, 21)))
+    """
+    done = run_python(script, WARPWELD_CACHE_DIR=str(tmp_path), WARPWELD_JOBS="1")
+    assert done.stdout == "0 True 0\ninterrupted early: True\nTrue\n", done.stderr
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h")
+    )
+
+
+def memory_in_use(device):
+    gc.collect()
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _MallocInfo
+    heap = mallinfo2()
+    used = {"heap bytes": heap.used + heap.mapped, "Python blocks": sys.getallocatedblocks()}
+    return used | ({"GPU bytes": torch.cuda.memory_reserved()} if device == "cuda" else {})
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("calls", [5_000, pytest.param(1_000_000, marks=pytest.mark.thorough)])
+def test_calls_leave_no_memory_behind(new, device, calls):
+    fast = warpweld.jit(lambda x, w: (x @ w).sum(1)[1:])
+    args = new.whole(4, 8), new.whole(8, 8)
+    for _ in range(100):
+        fast(*args)
+    before = memory_in_use(device)
+    with counted(launches=calls):
+        for _ in range(calls):
+            fast(*args)
+    growth = {name: used - before[name] for name, used in memory_in_use(device).items()}
+    # A leak takes a block, of 32 bytes or more, in each call.
+    assert growth.pop("Python blocks") < 1000 and max(growth.values()) < 50_000, growth
