@@ -67,7 +67,9 @@ std::string numbered_lines(const std::string& source) {
 }  // namespace
 
 Nvrtc::Nvrtc(const Settings& settings)
-    : library_(places_to_look(settings), "NVRTC", remedy), version_(supported_version(library_)) {
+    : library_(places_to_look(settings), "NVRTC", remedy),
+      version_(supported_version(library_)),
+      unoptimised_emulation_(settings.unoptimised_emulation) {
   // NVRTC opens its built-in functions by name, which finds them in a wheel's folder only once they are
   // loaded.
   const std::string folder = path().substr(0, path().rfind('/') + 1);
@@ -86,6 +88,10 @@ std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
   if (request.flavor != Flavor::Release) options.emplace_back("-lineinfo");
   // NVRTC's own cache starts the driver, and a hit in it comes without the report of ptxas.
   if (version_ >= CudaVersion{12, 9}) options.emplace_back("--no-cache");
+  if (unoptimised_emulation_ && request.flavor == Flavor::Emulated && version_ >= CudaVersion{12, 9}) {
+    options.front().replace(options.front().find("sm_"), 3, "compute_");  // Stops at the PTX.
+    options.insert(options.end(), {"--Ofast-compile=mid", "--minimal"});
+  }
   return options;
 }
 

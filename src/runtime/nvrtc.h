@@ -41,6 +41,7 @@ class Nvrtc {
 
   SharedLibrary library_;
   CudaVersion version_;
+  bool unoptimised_emulation_;
   std::string identity_;
 
   Imported<const char*(int)> describe_{library_, "nvrtcGetErrorString"};

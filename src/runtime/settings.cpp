@@ -74,6 +74,7 @@ Settings settings_from_environment() {
   return {.toolkit_directory = toolkit.empty() ? "/usr/local/cuda" : toolkit,
           .cache_directory = cache_directory(),
           .jobs = jobs(),
+          .unoptimised_emulation = environment("WARPWELD_UNOPTIMISED") == "1",
           .log = log.empty() || log == "0" ? MessageHandler() : print_line};
 }
 

@@ -17,6 +17,9 @@ struct Settings {
   std::int64_t cache_bytes = 1 << 30;  // Past this, the entries that were used least recently go.
   int jobs = 1;                        // The most kernels to compile at once.
 
+  // Kernels for the emulator are hardly optimised and not assembled, for searches over many small ones.
+  bool unoptimised_emulation = false;
+
   MessageHandler log;  // Hears what is compiled and why, if set. Called from any thread; a fork waits for it.
 
   // Called between the kernels of a batch, on the thread that asked for them. It may throw to end the batch.
@@ -27,8 +30,8 @@ struct Settings {
   MessageHandler on_race;
 };
 
-// From WARPWELD_CACHE_DIR, WARPWELD_JOBS, WARPWELD_LOG and CUDA_HOME, and from this machine's cores and
-// memory. Throws a UserError if a variable has a value that makes no sense.
+// From WARPWELD_CACHE_DIR, WARPWELD_JOBS, WARPWELD_LOG, WARPWELD_UNOPTIMISED and CUDA_HOME, and from this
+// machine's cores and memory. Throws a UserError if a variable has a value that makes no sense.
 Settings settings_from_environment();
 
 }  // namespace warpweld

@@ -87,7 +87,7 @@ def _named_tensors(prefix, tree):
     return {prefix + pytree.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def _observe(fn, args, backward):
+def observe(fn, args, backward):
     """Makes one call, and names all that the caller can see afterwards."""
     inputs = _named_tensors("args", args)
     if backward:
@@ -115,7 +115,7 @@ def _layout(tensor, strides):
     return f"{tensor.dtype} {tuple(tensor.shape)} with strides {stride} on {tensor.device}"
 
 
-def _matching(got, want, exact, tolerance):
+def matching(got, want, exact, tolerance):
     if not want.is_floating_point():
         return got == want
     if exact:
@@ -131,7 +131,7 @@ def difference(got, want, exact=False, tolerance=None, strides=True):
     if _layout(got, strides) != _layout(want, strides):
         return f"is {_layout(got, strides)}, expected {_layout(want, strides)}"
     got, want = got.cpu(), want.cpu()
-    wrong = (~_matching(got, want, exact, tolerance)).nonzero()
+    wrong = (~matching(got, want, exact, tolerance)).nonzero()
     if not len(wrong):
         return None
     first = tuple(wrong[0].tolist())
@@ -174,9 +174,9 @@ def check_calls(
     __tracebackhide__ = True
     compiled = compiled or compile(fn, dynamic)
     # Every call is made before any is compared, so a call that overwrites an earlier result shows.
-    wanted = [_observe(fn, twins(args), backward) for args in calls]
+    wanted = [observe(fn, twins(args), backward) for args in calls]
     with counted(launches, fallbacks):
-        seen = [_observe(compiled, twins(args), backward) for args in calls]
+        seen = [observe(compiled, twins(args), backward) for args in calls]
         problems = []
         for call, (got, want) in enumerate(zip(seen, wanted, strict=True)):
             assert got.keys() == want.keys()

@@ -2,11 +2,12 @@
 
 from math import inf, nan
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from harness import BF16, F16, F32, F64, check_calls
+from harness import BF16, F16, F32, F64, check_calls, compile
 
 # Layout and aliasing
 
@@ -300,6 +301,19 @@ def test_negative_indices(new):
     check_calls(
         fn, [arguments(10, torch.int64), arguments(33, torch.int64), arguments(33, torch.int32)], exact=True
     )
+
+
+@pytest.mark.emulator  # On a GPU the assertion ends the process's use of it: see test_interface.py.
+def test_index_out_of_range(new):
+    """An index past the end of its axis reads other memory and no error is reported."""
+
+    def fn(table, rows):
+        return table[rows] + 1
+
+    table, fast = new.normal(16, 8)[:10], compile(fn)
+    check_calls(fn, [(table, new.of([0, 9, 3], torch.int64))], compiled=fast, exact=True)
+    with pytest.raises(IndexError):
+        fast(table, new.of([0, 10, 3], torch.int64))
 
 
 def test_duplicate_scatter_indices(new):

@@ -1,0 +1,165 @@
+"""PyTorch's own samples for its operators, compiled and in eager. A case is an operator in one dtype.
+
+Importing this freezes `torch.backends`, so it runs only in the processes of hunt.py.
+"""
+
+import itertools
+import math
+import random
+from collections import Counter
+
+import torch
+from torch import Tensor
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+from torch.utils import _pytree as pytree
+
+from harness import BOOL, FLOATS, INTEGERS, name_of, observe, twins
+from judging import describe, problems_of, tallied, without_dynamo
+from opinfo_exclusions import exclusion
+from warpweld.frontend import compat
+
+OPERATORS = {op.full_name: op for op in op_db}
+MOST_ELEMENTS = 1 << 17
+
+
+def cases(options):
+    names = [
+        f"{name} {name_of(dtype)}"
+        for name, op in OPERATORS.items()
+        for dtype in (BOOL, *INTEGERS, *FLOATS)
+        if dtype in op.supported_dtypes(options.device)
+        and name_of(dtype) in (options.dtypes or [name_of(dtype)])
+        and {name, f"{name} {name_of(dtype)}"} & {*(options.only or [name])}
+    ]
+    random.Random(options.seed).shuffle(names)
+    return names[: options.count]
+
+
+def edges(dtype):
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        sizes = [0.0, limits.tiny / 4, 1e-3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 20.0, 100.0, limits.max, math.inf]
+        return [*sizes, *(-size for size in sizes), math.nan]
+    if dtype == BOOL:
+        return [False, True]
+    limits = torch.iinfo(dtype)
+    return [n for n in (limits.min + 1, -7, -2, -1, 0, 1, 2, 3, 8, 63, 64, limits.max) if n >= limits.min]
+
+
+def edge_samples(op, dtype, device):
+    """The database keeps its samples within each operator's domain. These leave it."""
+    x = torch.tensor(edges(dtype), dtype=dtype, device=device)
+    if isinstance(op, UnaryUfuncInfo):
+        yield SampleInput(x, kwargs=op.sample_kwargs(device, dtype, x)[0], name="edges")
+    if isinstance(op, BinaryUfuncInfo):
+        y = x[x != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") and not x.is_floating_point() else x
+        settings = op.sample_kwargs(device, dtype, x)[0]
+        yield SampleInput(x[:, None], args=(y,), kwargs=settings, name="edges")
+        for number in (3, -0.5) if op.supports_rhs_python_scalar else ():
+            yield SampleInput(x, args=(number,), kwargs=settings, name="edges")
+
+
+def variations(op, dtype, device):
+    """Each sample as it is and strided, without and with gradients."""
+    has_gradient = op.supports_autograd and op.supports_dtype(dtype, device) and dtype.is_floating_point
+    has_gradient = has_gradient and dtype in op.supported_backward_dtypes(device)
+    samples = [*op.sample_inputs(device, dtype, requires_grad=has_gradient, set_seed=False)]
+    samples += edge_samples(op, dtype, device)
+    for (number, sample), strided, backward in itertools.product(enumerate(samples), *[(False, True)] * 2):
+        tensors = tensors_of(sample)
+        if (not backward or any(x.requires_grad for x in tensors)) and (
+            not strided or any(x.numel() > 1 for x in tensors)
+        ):
+            yield number, sample, strided, backward
+
+
+def leaves_of(sample):
+    return pytree.tree_flatten(
+        (sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size)
+    )
+
+
+def tensors_of(sample):
+    return [x for x in leaves_of(sample)[0] if isinstance(x, Tensor)]
+
+
+def as_function(op, sample, differentiable):
+    """Of the sample's tensors alone. A view is copied, or no kernel would follow its index function."""
+    leaves, structure = leaves_of(sample)
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    operator = op.get_op()
+
+    def fn(*tensors):
+        filled = list(leaves)
+        for place, tensor, wanted in zip(places, tensors, differentiable, strict=True):
+            filled[place] = tensor.detach() if tensor.requires_grad and not wanted else tensor
+        first, args, kwargs = pytree.tree_unflatten(filled, structure)
+        results = pytree.tree_leaves(operator(first, *args, **kwargs))
+        return [x.clone() for x in results if isinstance(x, Tensor) and x.layout == torch.strided]
+
+    return fn
+
+
+def is_untraceable(error):
+    return isinstance(error, compat.DependsOnData) or "data pointer" in str(error)
+
+
+def try_sample(op, sample, strided, backward, dynamic):
+    """What became of it, and its problems."""
+    if any(x.layout != torch.strided or x.is_conj() or x.is_neg() for x in tensors_of(sample)):
+        return "skipped: a sparse or conjugated argument", []
+    if any(x.numel() > MOST_ELEMENTS for x in tensors_of(sample)):
+        return f"skipped: an argument of over {MOST_ELEMENTS} elements", []
+    differentiable = [x.requires_grad for x in tensors_of(sample)]
+    sample = sample.noncontiguous() if strided else sample
+    fn, args = as_function(op, sample, differentiable), [x.detach() for x in tensors_of(sample)]
+    try:
+        want = observe(fn, twins(args), backward)
+    except Exception:
+        return "skipped: eager refuses it", []
+    torch.compiler.reset() if dynamic else None
+    compiled = torch.compile(fn, backend="warpweld", dynamic=True) if dynamic else without_dynamo(fn)
+    where = []
+    try:
+        with tallied(where):
+            got = observe(compiled, twins(args), backward)
+    except Exception as error:
+        if is_untraceable(error):
+            return "skipped: it needs a tensor's values to be traced", []
+        return "failed", [describe(error)]
+    for position, wanted in enumerate(differentiable):
+        if not wanted:
+            got.pop(f"args[{position}].grad", None)
+    problems = problems_of(got, want, fn, args, backward, strides=False)
+    return "failed" if problems else f"right {where[0]}", problems
+
+
+def summary(sample):
+    def brief(x):
+        return f"{name_of(x.dtype)}{list(x.shape)}" if isinstance(x, Tensor) else x
+
+    leaves, structure = leaves_of(sample)
+    return f"{sample.name} {pytree.tree_unflatten(list(map(brief, leaves)), structure)}"
+
+
+def run(name, options):
+    operator, dtype = name.split()
+    op, dtype = OPERATORS[operator], getattr(torch, dtype)
+    torch.manual_seed(options.seed)
+    chosen = list(variations(op, dtype, options.device))
+    random.Random(f"{options.seed} {name}").shuffle(chosen)
+    chosen.sort(key=lambda each: each[1].name != "edges" or each[2])
+    extra = sum(sample.name == "edges" and not strided for _, sample, strided, _ in chosen)
+    counts, failures = Counter(), []
+    for number, sample, strided, backward in chosen[: options.samples and options.samples + extra]:
+        outcome, problems = try_sample(op, sample, strided, backward, options.dynamic)
+        if problems and (
+            reason := exclusion(operator, f"{dtype} {options.device} {summary(sample)}", problems[0])
+        ):
+            outcome, problems = f"excluded: {reason}", []
+        counts[outcome] += 1
+        counts["of these, with gradients"] += backward and outcome.startswith("right")
+        how = ", strided" * strided + ", with gradients" * backward
+        failures += [f"sample {number}{how} {summary(sample)}: {problem}" for problem in problems[:1]]
+    return counts, failures

@@ -1,0 +1,34 @@
+"""The samples of OpInfo in which a difference from eager is no fault, each with the reason."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    reason: str
+    operators: str  # This and the next two are regular expressions.
+    sample: str = ""  # Searched in the dtype, the device and the sample's summary.
+    problem: str = "differs in"  # So shapes and dtypes are still compared.
+
+
+EXCLUSIONS = [
+    Exclusion("the contents are undefined", r"(new_)?empty\w*|resize_(as_)?"),
+    Exclusion(
+        "random numbers are not eager's",
+        r"rand\w*|normal.*|uniform|bernoulli|exponential|cauchy|geometric|log_normal|multinomial"
+        r"|nn.functional.(\w*dropout.*|rrelu|fractional_max_pool.d|multi_head_attention_forward)",
+    ),
+    Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
+]
+
+
+def exclusion(operator, sample, problem):
+    for each in EXCLUSIONS:
+        if (
+            re.fullmatch(each.operators, operator)
+            and re.search(each.sample, sample)
+            and re.search(each.problem, problem)
+        ):
+            return each.reason
+    return None

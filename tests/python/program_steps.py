@@ -1,0 +1,290 @@
+"""What random programs are made of. A step takes a program and the name of a value, and adds a statement or a few."""
+
+import math
+
+
+def axis_of(p, x):
+    return p.random.randrange(p[x].ndim)
+
+
+def axes_of(p, x):
+    rank = p[x].ndim
+    some = sorted(p.random.sample(range(rank), p.random.randint(1, rank)))
+    return tuple(p.pick([rank - 1], [0], some, some))
+
+
+def place(p, size):
+    return p.pick(0, 1, 4, 8, size // 2, size - 1, p.random.randrange(size)) % size
+
+
+def subscript(p, x):
+    parts = [":"] * p[x].ndim
+    for axis in {axis_of(p, x) for _ in range(p.pick(1, 1, 2))}:
+        size = p[x].shape[axis]
+        start, cut = place(p, size), place(p, size) or 1
+        parts[axis] = p.pick(
+            f"{start}:", f":-{cut}", f"{start}::{p.pick(2, 3)}", f"{start % 3}:{cut + 2}", f"{start}"
+        )
+    return f"[{', '.join(parts)}]"
+
+
+def positions(p, x, axis, like):
+    """Within this axis of `x`. In a program that is not exact, rounding must not move them."""
+    shape = f"{like}.shape"
+    counted = f"torch.arange({like}.numel(), device={x}.device).view({shape}) * 7"
+    return f"({f'{like}.long()' if p.exact else counted} % {x}.size({axis}))"
+
+
+def row_of(p, x):
+    """Some values along one axis."""
+    return f"{x}.flatten()[:{p.pick(1, 3, 8, 33)}]"
+
+
+# Movement
+
+
+def permute(p, x):
+    p.add(f"{x}.permute({p.random.sample(range(p[x].ndim), p[x].ndim)})")
+
+
+def reshape(p, x):
+    count, axis = p[x].numel(), axis_of(p, x)
+    factor = p.pick(*[n for n in range(1, 131) if count % n == 0][::-1])
+    moved = p.pick(x, f"{x}.transpose({axis}, -1)", f"{x}.transpose(0, -1)")
+    general = [f"reshape({x}.size({axis}), -1)", f"flatten({axis // 2}, {axis})", f"reshape({x}.shape)"]
+    fixed = [
+        f"reshape({factor}, -1)",
+        f"reshape(-1, {factor})",
+        f"reshape(-1, {math.gcd(count // factor, 12)}, {factor})",
+    ]
+    p.add(f"{moved}.{p.pick(*general, 'contiguous()', *fixed * (not p.dynamic) * 2)}")
+
+
+def cut(p, x):
+    p.add(x + subscript(p, x))
+
+
+def rearrange(p, x):
+    axis = axis_of(p, x)
+    size = p[x].shape[axis]
+    p.add(
+        p.pick(
+            f"{x}.flip({axes_of(p, x)})",
+            f"{x}.flip({axis})",
+            f"{x}.roll({place(p, size) - p.pick(0, size)}, {axis})",
+            f"{x}.roll({place(p, size)}, {axis})",
+            f"{x}.roll({place(p, p[x].numel())})",
+            f"{x}.unsqueeze({axis}).expand(*{[-1] * axis}, 3, *{[-1] * (p[x].ndim - axis)})",
+            f"{x}.repeat({[p.pick(1, 2, 3) if each == axis else 1 for each in range(p[x].ndim)]})",
+            f"{x}.repeat_interleave({p.pick(2, 3, 4)}, {axis})",
+            f"{x}.unfold({axis}, {p.pick(2, 3, 4, 8)}, {p.pick(1, 2, 3, 4)})",
+            f"{x}.diagonal({p.pick(0, 1, -2)}, {axis}, {axis - 1})",
+            f"{x}.{p.pick('tril', 'triu')}({p.pick(0, 1, -3, 8)})",
+        )
+    )
+
+
+def pad(p, x):
+    amounts = [p.pick(0, 0, 1, 2, 3, 4, 8, -1) for _ in range(2 * p.random.randint(1, min(p[x].ndim, 3)))]
+    if p.chance(0.2) and p[x].is_floating_point():
+        mode = p.pick("reflect", "replicate", "circular")
+        p.add(f"F.pad({x}[None], {[abs(n) for n in amounts[: 2 * max(p[x].ndim - 1, 1)]]}, {mode!r})[0]")
+    else:
+        p.add(f"F.pad({p.pick(x, x, f'{x}.transpose(0, -1)')}, {amounts}, value={p.pick(0, 2)})")
+
+
+def concatenate(p, x):
+    axis = axis_of(p, x)
+    sources = [x, x, f"({x} + 1)", p.partner(x, broadcasts=False)]
+    count = p.pick(2, 2, 2, 3, 4, 7, 9)
+    if p.chance(0.25):
+        return p.add(
+            f"torch.stack([{', '.join(p.pick(*sources) for _ in range(count))}], {p.pick(axis, -1)})"
+        )
+    size, before = p[x].shape[axis], ":, " * axis
+    starts = [place(p, size) for _ in range(count)]
+    ends = ["", ""] * (count < 5) + [1, 2, 4, 5, 16]
+    pieces = [
+        f"{p.pick(*sources)}[{before}{start}:{(end := p.pick(*ends)) and start + end}]" for start in starts
+    ]
+    p.add(f"torch.cat([{', '.join(pieces)}], {axis})")
+
+
+def assign(p, x):
+    part = subscript(p, x)
+    patch = p.partner(x + part) if p.evaluate(x + part)[0].numel() else "2"
+    if copy := p.add(f"{x} + 1"):
+        p.update(f"{copy}{part} = {patch}", copy)
+
+
+def look_up(p, x):
+    axis, other = axis_of(p, x), p.recent()
+    rows = positions(p, x, axis, row_of(p, other))
+    p.add(
+        p.pick(
+            f"{x}.gather({axis}, {positions(p, x, axis, x)})",
+            f"{x}.index_select({axis}, {rows})",
+            f"{x}[{':, ' * axis}{rows} - {p.pick(0, 1)}]",
+            f"{x}[{positions(p, x, 0, row_of(p, other))}, ..., {positions(p, x, -1, row_of(p, other))}]",
+        )
+    )
+
+
+def scatter(p, x):
+    axis = axis_of(p, x)
+    base, source = p.summable(x, None), p.partner(x, broadcasts=False)
+    source = p.summable(source, None)
+    if p.exact and not (base == x and source.isalnum() and p[x].dtype == p[source].dtype):
+        base, source = f"{x}.double()", f"{source}.double()"
+    line = f"{x}.movedim({axis}, -1).flatten()[:{x}.size({axis})]"
+    distinct = f"torch.arange({x}.size({axis}), device={x}.device).flip(0)"
+    p.add(
+        p.pick(
+            f"{base}.scatter_add({axis}, {positions(p, x, axis, x)}, {source})",
+            f"{base}.index_add({axis}, {positions(p, x, axis, line)}, {source})",
+            f"{base}.index_copy({axis}, {distinct}, {source})",
+            f"{x}.index_fill({axis}, {positions(p, x, axis, row_of(p, x))}, 3)",
+            f"{x}.scatter({axis}, {positions(p, x, axis, x)}, 5)",
+        )
+    )
+
+
+# Arithmetic that is exact
+
+
+def combine(p, x):
+    y = p.partner(x)
+    if not p.exact:
+        return p.add(p.pick(f"{x} + {y}", f"{x} * {y}.tanh()", f"{x} - {y} * 0.5"))
+    p.add(
+        p.pick(
+            f"{x} + {y}",
+            f"{x} - {y}",
+            f"{x}.float() * {y}",
+            f"torch.maximum({x}, {y})",
+            f"torch.where({y} > 1, {x}, -{y})",
+            f"{x}.masked_fill({y} < 2, 5)",
+        )
+    )
+
+
+def convert(p, x):
+    dtype = p.pick("float32", "bfloat16", "float16", "int32", "int64", "float64")
+    p.add(
+        p.pick(
+            f"{x}.to(torch.{dtype})", f"{x}.int().to(torch.int8)", f"({x} > 2).to(torch.{dtype})", f"{x} * 2"
+        )
+    )
+
+
+def reduction(p, x, axes, keep):
+    total = f"{p.summable(x, axes)}.sum({axes}, {keep})"
+    if not p.exact:
+        return p.pick(
+            f"{x}.mean({axes}, {keep})", f"{x}.logsumexp({axes}, {keep})", f"{x}.var({axes}, False, {keep})"
+        )
+    return p.pick(
+        total,
+        total,
+        total,
+        f"{x}.{p.pick('amax', 'amin')}({axes}, {keep})",
+        f"{x}.{p.pick('argmax', 'argmin')}({axes[-1]}, {keep})",
+        f"torch.add(*{x}.max({axes[0]}, {keep})).long()",
+        f"({x} > 8).{p.pick('any', 'all', 'sum')}({axes}, {keep}).int()",
+        f"{x}.argmax()",
+    )
+
+
+def reduce(p, x):
+    p.add(reduction(p, x, axes_of(p, x), p.chance(0.5)))
+
+
+def reduce_and_spread(p, x):
+    """Once or twice, as a norm or a softmax does."""
+    axes = axes_of(p, x)
+    for _ in range(p.pick(1, 1, 2)):
+        if x and (result := p.add(reduction(p, x, axes, True))):
+            x = p.add(f"{x} - {result}" + f".to({x}.dtype)" * p[x].is_floating_point())
+
+
+def reduce_both_ways(p, x):
+    """Along rows and down columns, as the gradient of a norm does."""
+    inner = p.random.randrange(1, max(p[x].ndim, 2))
+    rows = p.add(reduction(p, x, tuple(range(inner, p[x].ndim)) or (0,), True))
+    spread = rows and p.add(f"{x} - {rows}")
+    for _ in range(p.pick(1, 2, 2, 5)):
+        source = p.add(f"{p.pick(x, spread or x)} + {p.partner(x)}")
+        if source:
+            p.add(reduction(p, source, tuple(range(inner)), False))
+
+
+def scan(p, x):
+    axis = axis_of(p, x)
+    total = f"{p.summable(x, (axis,))}.cumsum({axis})"
+    backwards = f"{p.summable(x, (axis,))}.flip({axis}).cumsum({axis}).flip({axis})"
+    if p.exact:
+        p.add(p.pick(total, total, backwards, f"{x}.{p.pick('cummax', 'cummin')}({axis})[{p.pick(0, 1)}]"))
+    else:
+        p.add(p.pick(f"{p.pick(total, backwards)} / {x}.size({axis}) ** 0.5", f"{x}.logcumsumexp({axis})"))
+
+
+def update(p, x):
+    """Mostly of an argument, with what came of it."""
+    fitting = [name for name in p.parameters if p[name].shape == p[x].shape]
+    target = p.pick(*fitting) if fitting and p.chance(0.8) else p.pick(*p.parameters, p.recent())
+    if not p[target].ndim:
+        return
+    part = p.pick("", "", subscript(p, target), ".transpose(0, -1)")
+    if not p.evaluate(target + part)[0].numel():
+        return
+    source = x if not part and target in fitting and target != x else p.partner(target + part)
+    if p.chance(0.2):
+        source = p.pick(
+            f"{target}{part}.flip(-1)", f"{target}{part}.roll(1, 0)", f"{target}{part}.amax(-1, True)"
+        )
+    # Eager leaves undefined what becomes of a source that overlaps its target, and of a float too large for an integer.
+    source = (
+        f"{source}.clone()"
+        if p[target].is_floating_point()
+        else f"{source}.long().to({target}.dtype, copy=True)"
+    )
+    method = p.pick(
+        f"copy_({source})", f"add_({source})", f"sub_({source})", f"masked_fill_({source} > 2, 1)", "neg_()"
+    )
+    p.update(f"{target}{part}.{method}", target)
+
+
+# Arithmetic that rounds
+
+
+def normalise(p, x):
+    axes = axes_of(p, x)
+    p.add(
+        p.pick(
+            f"{x}.softmax({axes[-1]}) + {x}",
+            f"{x}.log_softmax({axes[-1]})",
+            f"{x} * ({x}.square().mean({axes}, keepdim=True) + 1).rsqrt() * {p.partner(x)}",
+            f"F.layer_norm({x}, {x}.shape[-1:], *[{p.partner(f'{x}.flatten()[:{x}.size(-1)]', False)}] * 2, 0.5)",
+            f"F.group_norm({x}, {math.gcd(p[x].shape[:2][-1], p.pick(1, 2, 4, 8))}, eps=0.5)",
+            f"F.batch_norm({x}, None, None, training=True, eps=0.5)",
+        )
+    )
+
+
+MOVES = (permute, reshape, reshape, cut, rearrange, rearrange, pad, concatenate, assign, look_up)
+
+# Each kind of program, with its steps. One that is listed twice is drawn twice as often.
+KINDS = {
+    "moves": (*MOVES, *MOVES, scatter, convert, *[combine] * 6),
+    "reductions": (
+        *MOVES,
+        convert,
+        *[combine, reduce, reduce_and_spread] * 4,
+        reduce_both_ways,
+        reduce_both_ways,
+    ),
+    "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
+    "updates": (*MOVES, scan, *[combine, reduce_and_spread, reduce_both_ways, update, update] * 2, reduce),
+    "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),
+    "gradients": (*MOVES, scan, scatter, reduce, reduce_and_spread, *[combine, normalise] * 4),
+}
