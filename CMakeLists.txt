@@ -3,6 +3,7 @@ project(warpweld VERSION 0.1.0 LANGUAGES CXX)
 
 option(WARPWELD_PYTHON "Build the Python module" OFF)
 option(WARPWELD_TESTS "Build the C++ tests" OFF)
+set(WARPWELD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -51,6 +52,10 @@ target_compile_options(warpweld PRIVATE ${warnings} -ffp-contract=off)
 target_link_libraries(warpweld PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 # The emulator sets rounding modes, and is too slow in any build unless its loops over lanes vectorise.
 set_source_files_properties(${emulator_sources} PROPERTIES COMPILE_OPTIONS "-O3;-frounding-math;-fno-math-errno;-fno-trapping-math")
+
+if(WARPWELD_SANITIZE)
+  include(cmake/sanitizers.cmake)
+endif()
 
 if(WARPWELD_PYTHON AND binding_sources)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -4,6 +4,9 @@ PYTHON ?= python3
 # A test worker or a clang-tidy takes up to 2 GiB. cmake/bound_jobs.cmake bounds the compilers likewise.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/^MemAvailable/ { n = int($$2 / 2097152); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 PYTEST_FLAGS ?=
+# For the sanitizers and the fuzzers: release 16 or newer.
+CLANG ?= clang++
+FUZZ_SECONDS ?= 300
 
 BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -15,7 +18,13 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake src $(wildcard include))
 CXX_FILES := $(shell find src tests examples $(wildcard include) -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
-.PHONY: run test test-cpp test-python test-packages lint format codegen-diff lock clean test-programs
+CTEST = LD_LIBRARY_PATH="$$(dirname "$$(find -H "$$PWD/.venv" -name 'libnvrtc.so.*' -print -quit)")$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
+  $(BIN)/ctest --parallel $(JOBS) --output-on-failure
+CONFIGURE_SANITIZED = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=$(CLANG) \
+  -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED='-O1 -g1' -DWARPWELD_TESTS=ON -DWARPWELD_FETCH_GOOGLETEST=ON
+
+.PHONY: run test test-cpp test-python test-packages sanitize sanitize-address sanitize-thread fuzz
+.PHONY: lint format codegen-diff lock clean test-programs
 .NOTPARALLEL:
 
 run: .venv/.warpweld
@@ -24,8 +33,7 @@ run: .venv/.warpweld
 test: test-cpp test-python
 
 test-cpp: test-programs
-	LD_LIBRARY_PATH="$$(dirname "$$(find "$$PWD/.venv" -name 'libnvrtc.so.*' -print -quit)")$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}" \
-	  $(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --timeout 300
+	$(CTEST) --test-dir $(BUILD) --timeout 300
 
 # PYTEST_FLAGS=--gpu runs the same tests on a GPU.
 test-python: .venv/.warpweld
@@ -33,6 +41,20 @@ test-python: .venv/.warpweld
 
 test-packages:
 	tests/packages.sh $(PYTHON)
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address sanitize-thread: sanitize-%: build/%/build.ninja
+	$(BIN)/cmake --build build/$* --parallel $(JOBS)
+	TSAN_OPTIONS=die_after_fork=0:ignore_noninstrumented_modules=1 $(CTEST) --test-dir build/$* --timeout 3000
+
+# An input that fails is saved in build/fuzz. The fuzzer runs it again if it is given the file.
+fuzz: build/address/build.ninja build/fuzz/ptx
+	$(BIN)/cmake --build build/address --parallel $(JOBS) --target ptx_fuzzer cache_fuzzer
+	for part in ptx cache; do \
+	  mkdir -p build/fuzz/$$part && build/address/$${part}_fuzzer build/fuzz/$$part -artifact_prefix=build/fuzz/ \
+	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -verbosity=0 -print_final_stats=1 || exit; \
+	done
 
 lint: test-programs
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -75,3 +97,12 @@ clean:
 test-programs: .venv/.warpweld
 	$(BIN)/cmake -S . -B $(BUILD) --log-level=WARNING -DWARPWELD_TESTS=ON -DWARPWELD_FETCH_GOOGLETEST=ON
 	$(BIN)/cmake --build $(BUILD)
+
+build/address/build.ninja: | .venv/.packages
+	$(CONFIGURE_SANITIZED) -B $(@D) -DWARPWELD_SANITIZE=address,undefined
+
+build/thread/build.ninja: | .venv/.packages
+	$(CONFIGURE_SANITIZED) -B $(@D) -DWARPWELD_SANITIZE=thread
+
+build/fuzz/ptx: | .venv/.warpweld
+	$(BIN)/python -m tests.fuzz.ptx_seeds $@

@@ -247,6 +247,20 @@ def test_explain_prints_code_alone(warpweld, write):
     assert "chatter" not in source
 
 
+def test_the_page_overwrites_no_program(warpweld, write):
+    assert warpweld("explain", write(), "--html", write()).status == 2
+
+
+def test_explain_says_so_when_pytorch_keeps_all_the_work(warpweld, write):
+    program = write("lstm(x)[0]", more="lstm = torch.nn.LSTM(columns, 3, device='meta')")
+    assert "TORCH_LOGS=graph_breaks" in warpweld("explain", program).out
+
+
+def test_a_tensor_left_on_the_cpu_is_the_files_mistake(warpweld, write):
+    outcome = warpweld("explain", write("x + torch.ones(columns)"))
+    assert outcome.status == 2 and f"program.py:{RESULT_LINE}" in outcome.err
+
+
 def test_an_unknown_architecture_lists_the_known_ones(warpweld, write):
     outcome = warpweld("explain", write(), "--arch", "sm_52")
     assert outcome.status == 2 and "sm_80" in outcome.err
@@ -392,6 +406,12 @@ def test_export_overwrites_nothing_unasked(warpweld, exported):
     assert warpweld("export", exported / "reference.py", "-o", exported, "--force").status == 2
     assert (exported / "model.py").read_text() == "edited"
     assert warpweld("export", "program.py", "-o", exported, "--force").status == 0
+
+
+@pytest.mark.host
+def test_an_exported_dropout_draws_its_own_seeds(warpweld, write, tmp_path):
+    assert warpweld("export", write("torch.dropout(x, 0.5, True)"), "-o", "out").status == 0
+    assert "lambda t: seeds(1)" in (tmp_path / "out" / "model.py").read_text()
 
 
 def test_export_names_what_it_cannot_write(warpweld, write, tmp_path):

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import warpweld
 from harness import BF16, assert_same, check, compile, counted, run_python
 from warpweld._testing import overrides
-from warpweld.frontend import faults, translate
+from warpweld.frontend import faults, placement, translate
 
 # Faults of the compiler's
 
@@ -110,6 +110,34 @@ def test_a_fault_in_no_segment_costs_the_graph(new, warned, monkeypatch):
     monkeypatch.setattr(faults, "translate", lambda *args: [][0])
     check(lambda x: x.sin().sum(), new.normal(33), backward=True, launches=0, fallbacks=True)
     assert warned()
+
+
+# Limits
+
+
+@pytest.mark.parametrize(("rank", "fallbacks"), [(48, 0), (49, 1)])
+def test_a_tensor_past_the_limit_of_axes_falls_back(new, rank, fallbacks):
+    x = new.whole(3, *[1] * (rank - 2), 5)
+    check(lambda x, y: (x + 1, y + 1), x, new.whole(7), exact=True, fallbacks=fallbacks)
+
+
+def test_a_graph_past_the_limit_of_values_runs_in_aten(new, monkeypatch):
+    monkeypatch.setattr(placement, "MOST_VALUES", 2)
+    with pytest.warns(warpweld.Notice, match="more than 2 values"):
+        check(lambda x: x * 2 + 1, new.whole(7), launches=0, fallbacks=2)
+
+
+@pytest.mark.host
+def test_operands_past_the_room_for_parameters_are_split_among_kernels():
+    report = warpweld.explain(lambda xs: sum(xs), [torch.empty(8, device="meta") for _ in range(200)])
+    assert len(report.kernels) > 1 and not report.fallbacks
+    assert max(kernel.ptx.count("\t.param") for kernel in report.kernels) <= 160
+
+
+@pytest.mark.host
+def test_a_grid_past_the_drivers_limit_falls_back(warned):
+    report = warpweld.explain(torch.neg, torch.empty(1 << 44, device="meta"))
+    assert not report.kernels and len(report.fallbacks) == 1 and "can hold none" in warned()[0]
 
 
 # Faults around a call

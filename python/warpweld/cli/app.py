@@ -131,6 +131,8 @@ def explain(
 
     It needs no GPU, and allocates no inputs.
     """
+    if html and (html.suffix not in (".html", ".htm") or not html.parent.is_dir()):
+        raise WrongUse(f"--html takes an .html file in a folder that exists, not {html}")
     from warpweld.cli import explain, kernel_set, page
 
     report = explain.report_of(_load(file, settings), evaluate, arch, backward)

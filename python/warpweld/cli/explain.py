@@ -13,6 +13,10 @@ from warpweld.cli.errors import Failure, WrongUse
 from warpweld.cli.program_file import Program, needs_values
 from warpweld.report import Kernel, Report, byte_size
 
+NOTHING_TRACED = (
+    "No work reached warpweld. If there is some, TORCH_LOGS=graph_breaks says why PyTorch kept it."
+)
+
 
 def architecture(chosen: str | None) -> str:
     """Checks the user's choice before anything is traced."""
@@ -90,7 +94,7 @@ def describe(report: Report) -> str:
         if fallback.location:
             lines += [f"  {fallback.location}", f"    {source_line(fallback.location)}"]
         lines.append("")
-    return "\n".join([*lines, totals(report)])
+    return "\n".join([*lines, totals(report) if report.operators else NOTHING_TRACED])
 
 
 def code(report: Report, source: bool, ptx: bool) -> str:

@@ -27,6 +27,7 @@ from warpweld.frontend.assemble import Translation
 from warpweld.frontend.autograd import Pass, trace_passes
 from warpweld.frontend.runner import Runner, Surroundings
 from warpweld.frontend.trace import NumberType, Step, TensorType
+from warpweld.lowering.random import seeds
 from warpweld.lowering.value import CORE_DTYPES
 from warpweld.options import Options
 
@@ -125,6 +126,8 @@ def _call(step: Step) -> str:
             else _refuse(value)
         )
 
+    if step.target is seeds:
+        return f"seeds({step.args[0]})"
     if not isinstance(step.target, compat.OpOverload) or step.target.namespace == "warpweld":
         raise Failure(f"export cannot write a call of {step.op}")
     arguments = [_python(arg, name_of) for arg in step.args]

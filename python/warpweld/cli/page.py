@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from importlib import resources
 from pathlib import PurePath
@@ -46,7 +46,8 @@ def segments_of(report: Report) -> list[Segment]:
         operator = operators[name]
         if homes[name] or operator.op == "argument":
             return [operator]
-        return list({p.name: p for each in operator.inputs for p in producers(each)}.values())
+        found = {p.name: p for each in operator.inputs for p in producers(each)}.values()
+        return [replace(p, type=operator.type) if operator.op == "getitem" else p for p in found]
 
     segments = list(
         dict.fromkeys([*plans.values(), *(segment for home in homes.values() for segment in home)])

@@ -156,7 +156,7 @@ class _OnDevice(TorchFunctionMode):
 
 def needs_values(error: Exception) -> bool:
     """Whether PyTorch raised it because meta tensors have none."""
-    says_so = re.search(r"\bmeta\b(?!')|data.dependent", str(error), re.IGNORECASE)
+    says_so = re.search(r"(?<!device )\bmeta\b(?!')|data.dependent", str(error), re.IGNORECASE)
     return isinstance(error, NotImplementedError) or (isinstance(error, RuntimeError) and bool(says_so))
 
 

@@ -14,6 +14,8 @@ from warpweld.runtime import runtime
 
 OLDEST_CAPABILITY = (8, 0)
 
+MOST_VALUES = 200_000  # Tracing a graph of so many takes minutes and gigabytes.
+
 # Summed over a graph's values. The emulator takes seconds for as many.
 EMULATED_ELEMENTS = 1 << 26
 
@@ -34,6 +36,8 @@ def _is_small(tensors: Sequence[torch.Tensor]) -> bool:
 def reason_for_aten(tensors: Sequence[torch.Tensor]) -> str | None:
     """Why no kernels are generated for a graph of these values, if none are."""
     emulates = _emulator_is_chosen()
+    if len(tensors) > MOST_VALUES:
+        return f"it has more than {MOST_VALUES:,} values (compile its layers one by one)"
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
     if device is not None and device.type != "cuda":
         return f"there are no kernels for {device.type} tensors"

@@ -159,6 +159,19 @@ TEST_F(Programs, RunOnSeveralThreadsAtOnce) {
   }
 }
 
+TEST_F(Programs, Keep256VariantsAtMostAndStillServeEveryCall) {
+  std::vector<NodeId> outputs(9);
+  for (NodeId& output : outputs) output = vector_input(4);
+  const Program program = finish(outputs);
+  const HeapHost::Tensor whole = host.counting(8);
+  for (int misaligned = 0; misaligned < 300; ++misaligned) {
+    std::vector<HeapHost::Tensor> inputs;
+    for (std::size_t i = 0; i < outputs.size(); ++i) inputs.push_back(slice(whole, misaligned >> i & 1, 4));
+    EXPECT_EQ(host.run(program, inputs).front().values().front(), misaligned & 1);
+  }
+  EXPECT_EQ(program.variant_count(), 256U);
+}
+
 TEST_F(Programs, ExplainAndExportWithoutRunning) {
   const Program program = finish({copied_by_host(stored(doubled(vector_input(graph.new_symbol()))))});
   const std::int64_t size[] = {1 << 20};
