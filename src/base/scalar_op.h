@@ -17,7 +17,7 @@ enum class ScalarOp : std::uint8_t {
   Floor, Ceil, Trunc, Round, CopySign, SignBit, NextAfter,
   Sqrt, Rsqrt, Pow, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Hypot,
   Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh,
-  Erf, Erfc, Erfcx, Erfinv, Lgamma, RandomWord, ToE4M3, ToE5M2, FromE4M3, FromE5M2,
+  Erf, Erfc, Erfcx, Erfinv, Lgamma, RandomWord, ToE4M3, ToE5M2, FromE4M3, FromE5M2, SameBits,
   FastDiv, FastExp, FastOnePlusErf, FastOnePlusTanh, FastOneOverOnePlusExp,
 };
 // clang-format on
@@ -29,6 +29,7 @@ enum class Signature : std::uint8_t {
   Bits,       // T -> T for integers and booleans.
   Predicate,  // T -> bool.
   Select,     // bool, T, T -> T.
+  Twin,       // float32 <-> int32, and float64 <-> int64.
 };
 
 struct ScalarOpTraits {
@@ -112,6 +113,7 @@ inline constexpr ScalarOpTraits scalar_op_table[] = {
     {ScalarOp::ToE5M2,          "to_e5m2",            1, Signature::Float,     12, false},
     {ScalarOp::FromE4M3,        "from_e4m3",          1, Signature::Float,      6, false},
     {ScalarOp::FromE5M2,        "from_e5m2",          1, Signature::Float,      3, false},
+    {ScalarOp::SameBits,        "same_bits",          1, Signature::Twin,       0, false},
     // Only the pass `approximate` makes these, in float32, for results that are rounded to 16 bits.
     {ScalarOp::FastDiv,         "fast_div",           2, Signature::Float,      3, true},
     {ScalarOp::FastExp,         "fast_exp",           1, Signature::Float,      3, true},

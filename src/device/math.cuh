@@ -141,6 +141,11 @@ __device__ __forceinline__ bool signbit(T a) {
     return a < 0;
 }
 
+__device__ __forceinline__ i32 same_bits(float a) { return __float_as_int(a); }
+__device__ __forceinline__ float same_bits(i32 a) { return __int_as_float(a); }
+__device__ __forceinline__ i64 same_bits(double a) { return __double_as_longlong(a); }
+__device__ __forceinline__ double same_bits(i64 a) { return __longlong_as_double(a); }
+
 template <class T>
 __device__ __forceinline__ T pow(T base, T exponent) {
   if constexpr (is_float<T>) {

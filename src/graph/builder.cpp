@@ -34,6 +34,13 @@ std::vector<Expr> unflatten(const Expr& position, const Shape& shape) {
   return index;
 }
 
+DType dtype_after(Signature signature, DType operand) {
+  if (signature == Signature::Predicate) return DType::Bool;
+  if (signature != Signature::Twin) return operand;
+  if (size_of(operand) == 4) return is_float(operand) ? DType::Int32 : DType::Float32;
+  return is_float(operand) ? DType::Int64 : DType::Float64;
+}
+
 }  // namespace
 
 NodeId GraphBuilder::add(Op op, DType dtype, Shape shape, std::vector<NodeId> operands) {
@@ -76,8 +83,7 @@ NodeId GraphBuilder::apply(ScalarOp op, std::vector<NodeId> operands) {
   Shape shape;
   for (const NodeId operand : operands) shape = broadcast(shape, graph_[operand].shape);
   for (NodeId& operand : operands) operand = expand(operand, shape);
-  const DType dtype =
-      traits(op).signature == Signature::Predicate ? DType::Bool : graph_[operands.back()].dtype;
+  const DType dtype = dtype_after(traits(op).signature, graph_[operands.back()].dtype);
   return add(op::Elementwise{op}, dtype, std::move(shape), std::move(operands));
 }
 

@@ -21,7 +21,8 @@ Flaw check_elementwise(const Graph& graph, const Node& node, const ScalarOpTrait
       return concat(op.name, " got ", graph[operand].dtype, " where it needs ", wanted);
   }
   if ((op.signature == Signature::Float && !is_float(dtype)) ||
-      (op.signature == Signature::Bits && is_float(dtype))) {
+      (op.signature == Signature::Bits && is_float(dtype)) ||
+      (op.signature == Signature::Twin && size_of(dtype) < 4)) {
     return concat(op.name, " is not defined for ", dtype);
   }
   return {};

@@ -57,6 +57,7 @@ def work(options, share, current, since):
         os.environ["WARPWELD_DEVICE"] = "emulator"
     search = importlib.import_module(SEARCHES[options.search])
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", importlib.import_module("warpweld").FaultWarning)
     done = {record["case"] for record in read(options.log)}
     names = [name for name in search.cases(options)[share :: options.jobs] if name not in done]
     for name in names[:CASES_PER_PROCESS]:

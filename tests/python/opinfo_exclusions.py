@@ -19,6 +19,9 @@ EXCLUSIONS = [
         r"rand\w*|normal.*|uniform|bernoulli|exponential|cauchy|geometric|log_normal|multinomial"
         r"|nn.functional.(\w*dropout.*|rrelu|fractional_max_pool.d|multi_head_attention_forward)",
     ),
+    Exclusion(
+        "a float too large for an integer is undefined", "byte|char|short|int|long", r"float.* cpu edges"
+    ),
     Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
 ]
 

@@ -174,7 +174,7 @@ class _Assembler:
         source = self.translator.binding(step.args[1])
         if isinstance(source, Tensor):
             # A view of an argument could be overwritten before it is read.
-            is_view_of_argument = source.root in self.translator.inputs
+            is_view_of_argument = source.root in self.translator.inputs or source.root.make_view is not None
             node = (
                 self.builder.store(source.node, _core.contiguous_strides(source.shape))
                 if is_view_of_argument

@@ -51,7 +51,7 @@ def has_effects(step: Step) -> bool:
 
 def is_fallback(step: Step) -> bool:
     """Whether a call does work on tensors that generated kernels might have done."""
-    if step.target in (operator.getitem, random.seeds) or is_library(step.target):
+    if step.target in (operator.getitem, random.seeds, aten.view.dtype) or is_library(step.target):
         return False
     if compat.returns_view(step.target) and any(
         getattr(each.type, "dtype", None) in float8.FORMATS for each in (step, *step.inputs)

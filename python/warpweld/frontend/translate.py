@@ -21,7 +21,7 @@ from warpweld.frontend.calls import Call, Held
 from warpweld.frontend.runner import Surroundings
 from warpweld.frontend.sizes import Sizes
 from warpweld.frontend.trace import NumberType, Step, TensorType, Trace, Type, substitute
-from warpweld.lowering.table import EXCUSES, FEEDERS, Operation, Result, aten, lowering_of
+from warpweld.lowering.table import EXCUSES, FEEDERS, VIEWED_VALUES, Operation, Result, aten, lowering_of
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Graph, HostScalar, Size, Tensor, Unsupported, Value
 
 AT_FAULT = "the compiler failed on it"
@@ -112,7 +112,7 @@ class Translator:
         if step in self.at_fault:
             return self._call(step, AT_FAULT)
         try:
-            return self._lower(step)
+            return self._viewed(step) if step.target in VIEWED_VALUES else self._lower(step)
         except (Unsupported, UserError) as refusal:
             return self._call(step, str(refusal))
         except Exception as fault:
@@ -273,6 +273,15 @@ class Translator:
             for value, result, type_, is_wanted in zip(values, results, _flat(step.type), wanted, strict=True)
         ]
         return tensors if is_tuple else tensors[0]  # type: ignore[return-value]
+
+    def _viewed(self, step: Step) -> Tensor:
+        result = self._as_result(step.type)
+        assert isinstance(step.type, TensorType)
+        if not isinstance(source := self.operand(step.args[0]), Tensor):
+            raise Unsupported("it views the host's memory")
+        tensor = self._root(VIEWED_VALUES[step.target](source, result), step.type, result.strides)
+        tensor.make_view = lambda: self._call(step, "it is needed in memory").resident()
+        return tensor
 
     def _laid_out(self, value: Any, result: Result, type_: Any, base: Tensor | None) -> Tensor:
         value = self.graph.value(value, result.dtype).expand(result.shape)

@@ -2,6 +2,7 @@
 
 from warpweld.lowering import (  # noqa: F401
     activations,
+    bit_casts,
     creation,
     elementwise,
     float8,

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 
 from warpweld._core import Expr
-from warpweld.lowering.value import Graph, HostScalar, Operand, Shape, Value, math_dtype
+from warpweld.lowering.value import Graph, HostScalar, Operand, Shape, Tensor, Value, math_dtype
 
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
@@ -71,6 +71,9 @@ LOWERINGS: dict[Any, Lowering] = {}
 FEEDERS: dict[Any, Lowering] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
+
+# Views that only PyTorch can make of memory. Kernels compute their elements by these, and need no view.
+VIEWED_VALUES: dict[Any, Callable[[Tensor, Result], Value]] = {}
 
 # For some operators without a lowering: given the step, why it has none.
 EXCUSES: dict[Any, Callable[[Any], str]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -341,12 +341,15 @@ class Tensor(Value):
     eager's storage, which is None if it may change from call to call.
     """
 
-    __slots__ = ("base", "memory", "offset", "start", "start_matters", "strides")
+    __slots__ = ("base", "make_view", "memory", "offset", "start", "start_matters", "strides")
 
     def __init__(self, value: Value, strides: Shape, base: Tensor | None = None, offset: Size = 0) -> None:
         super().__init__(value.graph, value.node, value.dtype, value.shape)
         self.strides, self.base, self.offset = strides, base, offset
         self.memory: int | None = None
+        self.make_view: Callable[[], int] | None = (
+            None  # If its memory is another tensor's, in another dtype.
+        )
         self.start: Size | None = 0
         self.start_matters = False
 
@@ -381,6 +384,8 @@ class Tensor(Value):
 
     def _place(self) -> int:
         builder = self.graph.builder
+        if self.make_view is not None:
+            return self.make_view()
         if self.base is not None:
             return builder.window(self.base.resident(), self.shape, self.strides, self.offset)
         distinct = tuple(
