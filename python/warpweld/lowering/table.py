@@ -5,6 +5,7 @@ kernel of its own, and a *decomposition* can split one into others. What remains
 *lowering*, which builds the core's nodes, or else to ATen.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -112,6 +113,7 @@ def formula(*targets: Any) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         @lowers_cheaply(*targets)
+        @functools.wraps(function)
         def lower(op: Operation, *args: Any, **kwargs: Any) -> Any:
             def precise(x: Any) -> Any:
                 return op.precise(x) if isinstance(x, Value | Expr) else x

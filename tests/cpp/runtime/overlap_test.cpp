@@ -48,7 +48,7 @@ Strided random_tensor(std::mt19937& random) {
 }
 
 TEST(Overlap, AgreesWithListingEveryByteOfSmallTensors) {
-  std::mt19937 random(1);
+  std::mt19937 random(GTEST_FLAG_GET(random_seed));
   for (int trial = 0; trial < 10'000; ++trial) {
     const Strided a = random_tensor(random), b = random_tensor(random);
     const std::multiset<std::int64_t> in_a = a.bytes(), in_b = b.bytes();
@@ -57,6 +57,26 @@ TEST(Overlap, AgreesWithListingEveryByteOfSmallTensors) {
     const bool repeats = std::ranges::adjacent_find(in_a) != in_a.end();
     ASSERT_TRUE(may_overlap_itself(a.view().layout) || !repeats) << "trial " << trial;
   }
+}
+
+TEST(Overlap, NeverMissesASharedByteOfLargeSparseTensors) {
+  std::mt19937 random(GTEST_FLAG_GET(random_seed));
+  const auto sparse = [&] {
+    Strided tensor = random_tensor(random);
+    tensor.offset *= 101;
+    for (std::int64_t& size : tensor.sizes) size *= 3;
+    for (std::int64_t& stride : tensor.strides) stride = static_cast<std::int64_t>(random() % 5000);
+    return tensor;
+  };
+  int overlaps = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    const Strided a = sparse(), b = sparse();
+    const std::multiset<std::int64_t> in_b = b.bytes();
+    if (std::ranges::none_of(a.bytes(), [&](std::int64_t byte) { return in_b.contains(byte); })) continue;
+    ++overlaps;
+    ASSERT_TRUE(may_overlap(a.view(), b.view()) && may_overlap(b.view(), a.view())) << "trial " << trial;
+  }
+  EXPECT_GT(overlaps, 20);
 }
 
 TEST(Overlap, TellsApartLargeTensorsThatInterleave) {
