@@ -23,7 +23,7 @@ CTEST = LD_LIBRARY_PATH="$$(dirname "$$(find -H "$$PWD/.venv" -name 'libnvrtc.so
 CONFIGURE_SANITIZED = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=$(CLANG) \
   -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED='-O1 -g1' -DWARPWELD_TESTS=ON -DWARPWELD_FETCH_GOOGLETEST=ON
 
-.PHONY: run test test-cpp test-python test-packages sanitize sanitize-address sanitize-thread fuzz
+.PHONY: run test test-cpp test-python test-packages test-planted sanitize sanitize-address sanitize-thread fuzz
 .PHONY: lint format codegen-diff lock clean test-programs
 .NOTPARALLEL:
 
@@ -41,6 +41,9 @@ test-python: .venv/.warpweld
 
 test-packages:
 	tests/packages.sh $(PYTHON)
+
+test-planted: .venv/.warpweld
+	$(BIN)/python tests/planted_faults.py $(FAULTS)
 
 sanitize: sanitize-address sanitize-thread
 

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -49,7 +50,9 @@ def device_microseconds(step: Callable[[], object]) -> float:
 def microseconds(step: Callable[[], object]) -> float:
     """The same for any work. What waits for the GPU cannot be captured, and is timed with the host's overhead."""
     step()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         step()
     except RuntimeError:
