@@ -28,16 +28,14 @@ def subscript(p, x):
     return f"[{', '.join(parts)}]"
 
 
-def positions(p, x, axis, like):
-    """Within this axis of `x`. In a program that is not exact, rounding must not move them."""
-    shape = f"{like}.shape"
-    counted = f"torch.arange({like}.numel(), device={x}.device).view({shape}) * 7"
-    return f"({f'{like}.long()' if p.exact else counted} % {x}.size({axis}))"
-
-
-def row_of(p, x):
-    """Some values along one axis."""
-    return f"{x}.flatten()[:{p.pick(1, 3, 8, 33)}]"
+def positions(p, x, axis, shape, source=None):
+    """Within this axis of `x`: from an argument, by counting, or from the values of `source`."""
+    size = f"{x}.size({axis})"
+    if p.chance(0.5):
+        return p.indices(shape, size)
+    if source and p.exact and p.chance(0.6):
+        return f"({source}.long() % {size})"
+    return f"((torch.arange(torch.Size({shape}).numel(), device={x}.device).view({shape}) * 7 + 3) % {size})"
 
 
 # Movement
@@ -118,35 +116,46 @@ def assign(p, x):
 
 
 def look_up(p, x):
-    axis, other = axis_of(p, x), p.recent()
-    rows = positions(p, x, axis, row_of(p, other))
-    p.add(
-        p.pick(
-            f"{x}.gather({axis}, {positions(p, x, axis, x)})",
-            f"{x}.index_select({axis}, {rows})",
-            f"{x}[{':, ' * axis}{rows} - {p.pick(0, 1)}]",
-            f"{x}[{positions(p, x, 0, row_of(p, other))}, ..., {positions(p, x, -1, row_of(p, other))}]",
-        )
+    axis, few = axis_of(p, x), p.pick([1], [3], [8], [33])
+    y = p.pick(
+        lambda: f"{x}.gather({axis}, {positions(p, x, axis, f'{x}.shape', x)})",
+        lambda: f"{x}.index_select({axis}, {positions(p, x, axis, str(few))})",
+        lambda: f"{x}[{':, ' * axis}{positions(p, x, axis, str(p.pick(few, [2, *few])))} - {p.pick(0, 1)}]",
+        lambda: f"{x}[{positions(p, x, 0, str(few))}, ..., {positions(p, x, -1, str(few))}]",
     )
+    p.add(y())
 
 
 def scatter(p, x):
     axis = axis_of(p, x)
-    base, source = p.summable(x, None), p.partner(x, broadcasts=False)
-    source = p.summable(source, None)
+    base, source = p.summable(x, None), p.summable(p.partner(x, broadcasts=False), None)
     if p.exact and not (base == x and source.isalnum() and p[x].dtype == p[source].dtype):
         base, source = f"{x}.double()", f"{source}.double()"
-    line = f"{x}.movedim({axis}, -1).flatten()[:{x}.size({axis})]"
     distinct = f"torch.arange({x}.size({axis}), device={x}.device).flip(0)"
+    y = p.pick(
+        lambda: f"{base}.scatter_add({axis}, {positions(p, x, axis, f'{x}.shape', x)}, {source})",
+        lambda: f"{base}.index_add({axis}, {positions(p, x, axis, f'[{x}.size({axis})]')}, {source})",
+        lambda: f"{base}.index_copy({axis}, {distinct}, {source})",
+        lambda: f"{x}.index_fill({axis}, {positions(p, x, axis, '[3]')}, 3)",
+        lambda: f"{x}.scatter({axis}, {positions(p, x, axis, f'{x}.shape', x)}, 5)",
+    )
+    p.add(y())
+
+
+def pool(p, x):
+    window = f"{p.pick(2, 3, (1, 3), 7)}, {p.pick(1, 2, 3)}, {p.pick(0, 0, 1)}, ceil_mode={p.chance(0.3)}"
+    image = f"{x}.float().reshape(-1, *{x}.shape[-2:])"
     p.add(
         p.pick(
-            f"{base}.scatter_add({axis}, {positions(p, x, axis, x)}, {source})",
-            f"{base}.index_add({axis}, {positions(p, x, axis, line)}, {source})",
-            f"{base}.index_copy({axis}, {distinct}, {source})",
-            f"{x}.index_fill({axis}, {positions(p, x, axis, row_of(p, x))}, 3)",
-            f"{x}.scatter({axis}, {positions(p, x, axis, x)}, 5)",
+            f"F.avg_pool2d({image}, {window}, divisor_override=1)",
+            *[f"F.max_pool2d({image}, {window})"] * p.exact,
         )
     )
+
+
+def call_library(p, x):
+    """Its operands must be in memory, and outlive any update until it has run."""
+    p.add(f"{x}.double() @ {x}.double().flatten()[:{x}.size(-1), None].clamp(-1, 1)")
 
 
 # Arithmetic that is exact
@@ -172,7 +181,11 @@ def convert(p, x):
     dtype = p.pick("float32", "bfloat16", "float16", "int32", "int64", "float64")
     p.add(
         p.pick(
-            f"{x}.to(torch.{dtype})", f"{x}.int().to(torch.int8)", f"({x} > 2).to(torch.{dtype})", f"{x} * 2"
+            f"{x}.to(torch.{dtype})",
+            f"{x}.int().to(torch.int8)",
+            f"({x} > 2).to(torch.{dtype})",
+            f"{x} * 2",
+            f"({x}.float() + 0).view(torch.int32) >> 20",
         )
     )
 
@@ -230,13 +243,17 @@ def scan(p, x):
 
 def update(p, x):
     """Mostly of an argument, with what came of it."""
-    fitting = [name for name in p.parameters if p[name].shape == p[x].shape]
-    target = p.pick(*fitting) if fitting and p.chance(0.8) else p.pick(*p.parameters, p.recent())
+    arguments = [name for name in p.parameters if name in p.names]
+    fitting = [name for name in arguments if p[name].shape == p[x].shape]
+    target = p.pick(*fitting) if fitting and p.chance(0.8) else p.pick(*arguments, p.recent())
     if not p[target].ndim:
         return
     part = p.pick("", "", subscript(p, target), ".transpose(0, -1)")
     if not p.evaluate(target + part)[0].numel():
         return
+    if p.chance(0.4):  # Whatever was made last, if it can be brought to this shape.
+        fitted = f"{x}.reshape({target}.shape)" if p[x].numel() == p[target].numel() else f"{x}.amax()"
+        x, part, fitting = fitted, "", [target]
     source = x if not part and target in fitting and target != x else p.partner(target + part)
     if p.chance(0.2):
         source = p.pick(
@@ -275,7 +292,19 @@ MOVES = (permute, reshape, reshape, cut, rearrange, rearrange, pad, concatenate,
 
 # Each kind of program, with its steps. One that is listed twice is drawn twice as often.
 KINDS = {
-    "moves": (*MOVES, *MOVES, scatter, convert, *[combine] * 6),
+    "transposes": (
+        permute,
+        reshape,
+        cut,
+        rearrange,
+        pad,
+        concatenate,
+        assign,
+        convert,
+        update,
+        *[combine] * 5,
+    ),
+    "moves": (*MOVES, *MOVES, pool, look_up, scatter, convert, *[combine] * 6),
     "reductions": (
         *MOVES,
         convert,
@@ -284,7 +313,13 @@ KINDS = {
         reduce_both_ways,
     ),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
-    "updates": (*MOVES, scan, *[combine, reduce_and_spread, reduce_both_ways, update, update] * 2, reduce),
+    "updates": (
+        *MOVES,
+        scan,
+        *[combine, reduce_and_spread, reduce_both_ways, update, update] * 2,
+        reduce,
+        call_library,
+    ),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),
-    "gradients": (*MOVES, scan, scatter, reduce, reduce_and_spread, *[combine, normalise] * 4),
+    "gradients": (*MOVES, pool, scan, scatter, reduce, reduce_and_spread, *[combine, normalise] * 4),
 }

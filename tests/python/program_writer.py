@@ -4,6 +4,7 @@ A program runs in eager as it grows, on the arguments of each of its calls. That
 an exact one keep every value a whole number so small that no order of operations can change a result.
 """
 
+import itertools
 import math
 
 import torch
@@ -42,6 +43,7 @@ SIZES = (
     257,
     1000,
 )
+SIDES = (12, 13, 16, 24, 31, 32, 33, 40, 48, 64, 65, 96, 130)
 LONG_SIZES = (512, 1023, 1024, 2050, 4096, 4099, 9000, 16384, 20011, 33000)
 DTYPES = (
     ("float32",) * 4 + ("bfloat16",) * 3 + ("float16", "float64", "int8", "uint8", "int16", "int32", "int64")
@@ -65,11 +67,15 @@ class Call:
 
 
 class Program:
-    def __init__(self, random, exact, dynamic):
-        self.random, self.exact, self.dynamic = random, exact, dynamic
+    def __init__(self, random, kind, dynamic):
+        self.random, self.dynamic = random, dynamic
+        self.exact, self.crosses = kind != "gradients", kind == "transposes"
         self.calls = [Call() for _ in range(2 if dynamic or self.chance(0.1) else 1)]
         self.parameters, self.names, self.lines = [], [], []
-        self.dtype = self.pick(*DTYPES) if exact else self.pick("float32", "float32", "bfloat16", "float64")
+        self.numbers = itertools.count()
+        self.dtype = (
+            self.pick(*DTYPES) if self.exact else self.pick("float32", "float32", "bfloat16", "float64")
+        )
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -92,6 +98,8 @@ class Program:
             sizes = LONG_SIZES + SIZES if self.chance(0.7) or shape else LONG_SIZES[:1] + LONG_SIZES
             sizes = [size for size in sizes if size * math.prod(shape) <= room] or [2]
             shape.append(self.pick(*sizes[::-1]))
+        if self.crosses or self.chance(0.3):
+            shape = [self.pick(*SIDES), self.pick(*SIDES), *self.pick([], [], [2], [3], [2, 2])]
         self.random.shuffle(shape)
         grown = {size: size + (size > 1) * self.pick(0, 1, 3, 8, size // 8) for size in sorted(set(shape))}
         return [shape, [grown[size] for size in shape] if self.dynamic else shape][: len(self.calls)]
@@ -103,7 +111,7 @@ class Program:
         return f"new.{maker}*{shape}, dtype=torch.{dtype}, offset={offset})"
 
     def _name_parameter(self, texts):
-        name = f"v{len(self.names)}"
+        name = f"v{next(self.numbers)}"
         for call, text in zip(self.calls, texts, strict=True):
             call.take(name, text)
         self.parameters.append(name)
@@ -114,7 +122,7 @@ class Program:
         """With its axes stored in any order, with gaps, and at any offset."""
         dtype = self.pick(*DTYPES) if self.exact and self.chance(0.2) else self.dtype
         order = list(range(len(shapes[0])))
-        if self.chance(0.4):
+        if self.chance(0.8 if self.crosses else 0.3):
             self.random.shuffle(order)
         gap, step = self.pick(*[(0, 1)] * 7, (1, 1), (8, 1), (0, 2)) if order else (0, 1)
 
@@ -127,6 +135,18 @@ class Program:
 
         name = self._name_parameter(map(text, shapes))
         return name if self.exact or dtype != "bfloat16" else self.add(f"{name}.float()")
+
+    def indices(self, shape, size):
+        """An expression whose values lie below `size`, though neither its argument's nor 0 would give one."""
+        shapes, sizes = self.evaluate(shape), self.evaluate(size)
+        dtype = self.pick("int64", "int64", "int32")
+        texts = (
+            f"new.integers(100, {100 + n}, *{list(s)}, dtype=torch.{dtype})"
+            for s, n in zip(shapes, sizes, strict=True)
+        )
+        name = self._name_parameter(texts)
+        self.names.pop()  # No other statement may use or change it.
+        return f"({name} - 100).long()"
 
     def overlapping_arguments(self, shapes):
         shift, interleaved = self.pick(0, 1, 3, 8, shapes[0][-1]), self.chance(0.3)
@@ -151,7 +171,7 @@ class Program:
             return None
         if self.exact and any(x.double().abs().max() > 4000 for x in results):
             return self.add(f"({expression}) % 61")
-        name = f"v{len(self.names)}"
+        name = f"v{next(self.numbers)}"
         for call, x in zip(self.calls, results, strict=True):
             call.values[name] = x
         self.names.append(name)
@@ -210,9 +230,20 @@ class Program:
         words = body.replace("_", " ").translate({ord(c): " " for c in "()[],.:=-+*%<>~"}).split()
         made = [name for name in self.names if name not in self.parameters]
         results = [name for name in made if words.count(name) == 1 or self.chance(0.1)] or self.names[-1:]
-        narrowing = ".bfloat16()" if self.dtype == "bfloat16" and not self.exact else ".clone()"
-        endings = [narrowing if self[name]._base is None else ".contiguous()" + narrowing for name in results]
-        returned = "".join(f"{name}{ending}, " for name, ending in zip(results, endings, strict=True))
+        returned = "".join(f"{name}{self._ending(name)}, " for name in results)
         lines = "".join(f"    {line}\n" for line in (*self.lines, f"return ({returned.strip()})"))
-        calls = "".join(f"    [{', '.join(call.arguments)}],\n" for call in self.calls)
-        return f"def fn({', '.join(self.parameters)}):\n{lines}calls = [\n{calls}]"
+        text = f"def fn({', '.join(self.parameters)}):\n{lines}"
+        copies = self.pick(*[1] * 9, 2)  # Equal kernels share a launch.
+        if copies == 2:
+            count = len(self.parameters)
+            text += f"once = fn\nfn = lambda *args: once(*args[:{count}]) + once(*args[{count}:])\n"
+        calls = "".join(f"    [{', '.join(call.arguments * copies)}],\n" for call in self.calls)
+        return f"{text}calls = [\n{calls}]"
+
+    def _ending(self, name):
+        if self.dtype == "bfloat16" and not self.exact:
+            return ".bfloat16()"
+        is_view = self[name]._base is not None
+        return self.pick(
+            *[".contiguous() + 1"] * (2 + 6 * self.crosses), " + 1", *[""] * (1 if is_view else 9)
+        )

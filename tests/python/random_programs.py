@@ -14,7 +14,14 @@ from program_writer import Program, scope
 from warpweld._testing import overrides
 
 # A program's kind follows from its seed, in these shares. Gradients take several times as long as the others.
-ROTATION = ("moves", "reductions", "updates", "scans") * 4 + ("moves", "overlaps", "updates", "gradients")
+ROTATION = (
+    *("moves", "reductions", "updates", "scans", "transposes") * 3,
+    "reductions",
+    "updates",
+    "overlaps",
+    "transposes",
+    "gradients",
+)
 
 
 @dataclass
@@ -29,7 +36,7 @@ class Trial:
 
 
 def draw(random, kind, dynamic, device):
-    program = Program(random, exact=kind != "gradients", dynamic=dynamic)
+    program = Program(random, kind, dynamic)
     (program.overlapping_arguments if kind == "overlaps" else program.argument)(program.first_shapes())
     steps = [random.choice(KINDS[kind]) for _ in range(random.randint(2, 6))]
     for step in steps + [update] * (kind in ("updates", "overlaps")):
@@ -72,9 +79,11 @@ def judge(trial, device):
     if not problems:
         return f"right {where}", []
     torch.compiler.reset()
-    if attempt(trial, device, through("aot_eager"))[1]:
-        return "wrong in PyTorch's own tracing", problems
-    return "failed", problems
+    # With a backend that does nothing.
+    stock_where, stock_problems = attempt(trial, device, through("aot_eager"))
+    if stock_problems and where is stock_where is None:
+        return "refused by PyTorch's own tracing", []
+    return "wrong in PyTorch's own tracing" if stock_problems else "failed", problems
 
 
 def plans_of(trial, device):

@@ -142,7 +142,7 @@ def _cache_tag(module: torch.nn.Module, inputs: Sequence[Any], options: Options)
     """What PyTorch's cache key lacks. It has nothing of the backend, and nothing of how inputs share memory."""
     if not isinstance(module, fx.GraphModule) or _sharing_storage(inputs) or aot.is_bucket_of_ddp():
         return None
-    if any(aot.is_foreign(node.target) for node in module.graph.nodes):
+    if any(aot.is_foreign(node.target) or aot.is_changing_float(node) for node in module.graph.nodes):
         return None
     return f"warpweld {_source_digest()} {options}"
 

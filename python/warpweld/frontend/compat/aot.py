@@ -72,6 +72,11 @@ def is_foreign(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
+def is_changing_float(node: fx.Node) -> bool:
+    """Tracing may fix such a number's value and guard on it. The cache keeps neither the value nor the guard."""
+    return node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat)
+
+
 def is_bucket_of_ddp() -> bool:
     """DDP cuts a graph into buckets. It calls each once on fake tensors, which AOTAutograd's wrapper answers."""
     context = TracingContext.try_get()
