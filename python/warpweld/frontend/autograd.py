@@ -37,6 +37,7 @@ class Pass(aot.OutputCode):
         super().__init__()
         self.trace, self.convention, self.options = graph, convention, options
         self._boxed_call = True
+        self._time_taken_ns = 0  # Newer releases do arithmetic on it when they find the pass in their cache.
 
     @property
     def is_backward(self) -> bool:
