@@ -42,12 +42,19 @@ __device__ __forceinline__ T abs(T a) {
     return a > 0 ? a : neg(a);
 }
 
+// A lane that is masked out may divide by zero. The compiler would take that as proof that no lane is, and
+// drop the mask.
+template <class T>
+__device__ __forceinline__ T nonzero(T divisor) {
+  return divisor == 0 ? T(1) : divisor;
+}
+
 template <class T>
 __device__ __forceinline__ T trunc_div(T a, T b) {
   if constexpr (is_float<T>)
     return ::trunc(a / b);
   else
-    return T(a / b);
+    return T(a / nonzero(b));
 }
 
 template <class T>
@@ -55,7 +62,7 @@ __device__ __forceinline__ T fmod(T a, T b) {
   if constexpr (is_float<T>)
     return ::fmod(a, b);
   else
-    return T(a % b);
+    return T(a % nonzero(b));
 }
 
 // Has the divisor's sign.
@@ -77,7 +84,7 @@ __device__ __forceinline__ T floor_div(T a, T b) {
     const T below = ::floor(nearly_whole);
     return nearly_whole - below > T(0.5) ? below + 1 : below;
   } else {
-    return T(a / b - (overshoots ? 1 : 0));
+    return T(a / nonzero(b) - (overshoots ? 1 : 0));
   }
 }
 

@@ -1,4 +1,5 @@
 // Uses the hardware's approximate instructions where all that is kept of a result is 16 bits.
+#include <algorithm>
 #include <optional>
 
 #include "graph/rewrite.h"
@@ -28,6 +29,30 @@ std::vector<bool> find_coarse_nodes(const Graph& graph) {
     for (const NodeId operand : node.operands) coarse[index_of(operand)] = false;
   }
   return coarse;
+}
+
+bool is_any_of(const Node& node, std::initializer_list<ScalarOp> ops) {
+  return std::ranges::any_of(ops, [&](ScalarOp op) { return is_op(node, op); });
+}
+
+// The float32 values that may cancel in a sum whose root, logarithm or reciprocal is then taken. In
+// sqrt(1 - x / max(x)), a quotient that is one ulp above 1 would make NaN of 0.
+std::vector<bool> find_delicate_nodes(const Graph& graph) {
+  using enum ScalarOp;
+  std::vector<bool> meets_pole(graph.nodes.size()), delicate(graph.nodes.size());
+  for (std::size_t i = graph.nodes.size(); i-- > 0;) {
+    const Node& node = graph.nodes[i];
+    if (node.dtype != DType::Float32) meets_pole[i] = delicate[i] = false;
+    if (node.is<op::Reduce>()) continue;
+    for (const NodeId& operand : node.operands) {
+      const bool is_divisor = is_op(node, Div) && &operand == &node.operands.back();
+      if (meets_pole[i] || is_divisor || is_any_of(node, {Sqrt, Rsqrt, Log, Log2, Log10, Log1p}))
+        meets_pole[index_of(operand)] = true;
+      if (delicate[i] || is_op(node, Log1p) || (meets_pole[i] && is_any_of(node, {Add, Sub, Fma})))
+        delicate[index_of(operand)] = true;
+    }
+  }
+  return delicate;
 }
 
 // 1 + erf(x) and 1 + tanh(x) have short forms that are accurate near 0, which erf and tanh alone do not.
@@ -79,11 +104,11 @@ bool divides_float16(const Graph& graph, const Node& quotient) {
 }  // namespace
 
 Graph approximate(const Graph& graph) {
-  const std::vector<bool> coarse = find_coarse_nodes(graph);
+  const std::vector<bool> coarse = find_coarse_nodes(graph), delicate = find_delicate_nodes(graph);
   return rewrite(graph, [&](Graph& result, Node node, NodeId old) {
     if (!coarse[index_of(old)]) return result.add(std::move(node));
     if (is_op(node, ScalarOp::Exp)) node.op = op::Elementwise{ScalarOp::FastExp};
-    if (is_op(node, ScalarOp::Div) && !divides_float16(result, node))
+    if (is_op(node, ScalarOp::Div) && !delicate[index_of(old)] && !divides_float16(result, node))
       node = approximate_division(result, node);
     if (is_op(node, ScalarOp::Add) && node.dtype == DType::Float32)
       node = as_one_plus(result, node).value_or(node);

@@ -171,6 +171,8 @@ def combine(p, x):
             f"{x} - {y}",
             f"{x}.float() * {y}",
             f"torch.maximum({x}, {y})",
+            f"{x}.long() {p.pick('//', '%')} ({y}.long().abs() + 1)",
+            f"{y}.int().fmod({x}.int() | 1)",
             f"torch.where({y} > 1, {x}, -{y})",
             f"{x}.masked_fill({y} < 2, 5)",
         )

@@ -43,7 +43,7 @@ def draw(random, kind, dynamic, device):
         if program[x := program.recent()].ndim:
             step(program, x)
     target = {
-        "device": program.pick("tiny", "tiny", "tiny", "sm_90", "sm_90", "sm_80"),
+        "device": program.pick("tiny", "tiny", "tiny", "tiny", "sm_90", "sm_90", "sm_80", "sm_120"),
         "plan": program.pick(0, 0, 0, 1, 1, 2, 2, 3, 4, 5),
         "wide_offsets": program.chance(0.15),
     }

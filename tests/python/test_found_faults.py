@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import check, check_calls
+from harness import BF16, I32, I64, assert_same, check, check_calls, compile, kernels_of, name_of
+from warpweld._testing import overrides
 
 MASKED_LOOKUPS = {
     "padded": lambda table, i: F.pad(table[i - 1000, 0], (3, 3)),
@@ -24,3 +25,45 @@ def test_a_changing_float_that_one_operator_needs_as_a_constant_is_not_stale(new
         return (x * limit).clamp(max=limit)
 
     check_calls(fn, [(new.normal(40) * 3, limit) for limit in (0.5, 0.25, 0.125, 0.75)], dynamic=dynamic)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("dtype", [I32, I64], ids=name_of)
+def test_an_integer_division_keeps_the_mask_of_its_divisor(new, dtype):
+    """Only the optimiser that NVRTC has for sm_100 and later dropped it."""
+
+    def fn(a, b):
+        a, b = a[::2], b[::2]
+        return torch.cat([a % b, a]), a.div(b, rounding_mode="trunc").sum()
+
+    with overrides(device="sm_120"):
+        check(fn, new.integers(-99, 99, 13, dtype=dtype), new.integers(1, 9, 13, dtype=dtype))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_of_a_value_that_is_never_stored_count_beyond_32_bits(new, dynamic):
+    def fn(a, b, places):
+        table = (a[:, None] * b).flatten()
+        return table[places], table[:: 90_017 * 50] + 0, F.pad(a, (2**32, 0))[:: 2**20] + 0
+
+    a, b = new.normal(70_001), new.normal(90_013)
+    places = new.of([5, 2**31 + 7, 2**32 + 9, a.numel() * b.numel() - 1], I64)
+    steps = torch.arange(0, a.numel() * b.numel(), 90_017 * 50, device=a.device)
+    wanted = *(a[at // len(b)] * b[at % len(b)] for at in (places, steps)), F.pad(a[:1], (4096, 0))
+    for got, want in zip(compile(fn, dynamic)(a, b, places), wanted, strict=True):
+        assert_same(got, want, exact=True)
+
+
+def test_a_quotient_that_cancels_under_a_root_is_exact(new):
+    def fn(x, bound):
+        return (1 - x.float() / bound.float()).sqrt().to(BF16)
+
+    x = new.normal(5000, dtype=BF16)
+    check(fn, x, x.clone(), exact=True)
+    # The emulator's approximate division is exact, so there only the source can tell.
+    assert "fast_div" not in kernels_of(fn, x, x.clone())[0].source
+
+
+def test_an_absolute_offset_in_an_argument_that_has_moved(new):
+    calls = [(new.normal(30, offset=offset),) for offset in (2, 4)]
+    check_calls(lambda x: x.as_strided((3, 3), (2, 1), 5) * 2, calls, fallbacks=None, exact=True)

@@ -26,6 +26,7 @@ class Translation:
     run: Callable[[list[Any]], list[Any]]  # Empties the list of arguments.
     executable: _core.Executable | None = None
     is_bare: bool = False  # Whether `run` is the executable alone.
+    assumes_offsets: bool = False  # Whether it counts on where arguments lie in their storage.
     hints: Sequence[int] = ()
     inputs: Sequence[int] = ()  # The position among the arguments of each of the executable's tensors.
     externals: Sequence[tuple[Step, str]] = ()  # By the core's numbers, each with why it is not lowered.
@@ -133,6 +134,7 @@ class _Assembler:
             run=executable.consume if is_bare else Runner(executable, self.around, len(self.trace.results)),
             executable=executable,
             is_bare=is_bare,
+            assumes_offsets=bool(self.around.placed),
             hints=translator.graph.hints,
             inputs=inputs,
             externals=[(step, reason) for step, _, reason in translator.externals],

@@ -122,7 +122,7 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
         _refuse_fallbacks(passes)
     forward = passes[0]
     routes = [compiled]
-    if forward.convention.written:
+    if forward.convention.written or forward.translation.assumes_offsets:
         routes = [_guarding_overlap(compiled, module, inputs, forward)]
     elif _needs_no_wrapper(forward, inputs) and not aot.is_bucket_of_ddp():
         routes = [lambda *args: forward.run(list(args))]
@@ -200,7 +200,7 @@ def _guarding_overlap(
                 return compiled(*args)
         except OverlapError:
             pass
-        reason = "it writes to an argument whose memory is shared otherwise than when it was traced"
+        reason = "an argument lies elsewhere in its storage, or is shared otherwise, than when it was traced"
         return placement.in_aten(module, reason, forward.options)(*args)
 
     return run

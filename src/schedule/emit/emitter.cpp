@@ -10,11 +10,25 @@ namespace {
 // Leaves room for the lanes and tiles that reach past the end.
 constexpr std::int64_t narrow_index_limit = (std::int64_t{1} << 31) - (1 << 18);
 
+// Whether `e`, and all that it divides or compares, stays narrow. A view of a value that is never stored can
+// count far beyond the tensors that it reads.
+Expr stays_narrow(const Expr& e) {
+  Expr fits =
+      less(highest(e).value_or(0), narrow_index_limit) * less(-lowest(e).value_or(0), narrow_index_limit);
+  for (const Monomial& monomial : e.monomials()) {
+    for (const AtomPtr& atom : monomial.factors) {
+      if (!atom->on_host) fits *= stays_narrow(atom->left) * stays_narrow(atom->right);
+    }
+  }
+  return fits;
+}
+
 DType choose_index_dtype(const Segment& segment, const Target& target, const std::vector<Buffer>& buffers) {
   Expr fits = less(segment.points(segment.all()), narrow_index_limit);
   for (const Access& access : accesses_of(segment, target.facts)) {
     fits *= less(buffers[index_of(access.buffer)].span, narrow_index_limit);
   }
+  for_each_expression(segment, [&](const Expr& e) { fits *= on_host(e) ? 1 : stays_narrow(e); });
   return !target.force_wide_offsets && target.facts.holds(fits) ? DType::Int32 : DType::Int64;
 }
 
