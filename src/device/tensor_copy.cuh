@@ -18,38 +18,30 @@ __device__ __forceinline__ void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier,
-                                            int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
-      "[%2];" ::"r"(target.bits),
-      "l"(&map), "r"(barrier.address.bits), "r"(x), "r"(y)
-      : "memory");
-}
+// clang-format off
+// The two copies for a rank. Inline PTX numbers its operands, so those of the coordinates are spelled out.
+#define WW_TENSOR_COPIES(RANK, COORDINATES, PARAMETERS, ...)                                              \
+  __device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier, \
+                                              WW_LIST PARAMETERS) {                                       \
+    asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"      \
+                 " [%0], [%1, {" COORDINATES "}], [%2];"                                                  \
+                 :: "r"(target.bits), "l"(&map), "r"(barrier.address.bits), __VA_ARGS__ : "memory");      \
+  }                                                                                                       \
+  /* Joins this thread's current group of bulk stores. */                                                 \
+  __device__ __forceinline__ void tensor_store(const TensorMap& map, SharedAddress source,                \
+                                               WW_LIST PARAMETERS) {                                      \
+    asm volatile("cp.async.bulk.tensor." RANK ".global.shared::cta.bulk_group"                            \
+                 " [%1, {" COORDINATES "}], [%0];"                                                        \
+                 :: "r"(source.bits), "l"(&map), "n"(0), __VA_ARGS__ : "memory");                         \
+  }
+#define WW_LIST(...) __VA_ARGS__
 
-__device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier,
-                                            int x, int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(target.bits),
-      "l"(&map), "r"(barrier.address.bits), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
-__device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier,
-                                            int x, int y, int z, int w) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target.bits),
-      "l"(&map), "r"(barrier.address.bits), "r"(x), "r"(y), "r"(z), "r"(w)
-      : "memory");
-}
-
-// Joins this thread's current group of bulk stores.
-__device__ __forceinline__ void tensor_store(const TensorMap& map, SharedAddress source, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
-               "r"(source.bits), "r"(x), "r"(y)
-               : "memory");
-}
+WW_TENSOR_COPIES("1d", "%3", (int x), "r"(x))
+WW_TENSOR_COPIES("2d", "%3, %4", (int x, int y), "r"(x), "r"(y))
+WW_TENSOR_COPIES("3d", "%3, %4, %5", (int x, int y, int z), "r"(x), "r"(y), "r"(z))
+WW_TENSOR_COPIES("4d", "%3, %4, %5, %6", (int x, int y, int z, int w), "r"(x), "r"(y), "r"(z), "r"(w))
+WW_TENSOR_COPIES("5d", "%3, %4, %5, %6, %7", (int x, int y, int z, int w, int v),
+                 "r"(x), "r"(y), "r"(z), "r"(w), "r"(v))
+// clang-format on
 
 }  // namespace ww

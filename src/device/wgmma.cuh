@@ -31,9 +31,11 @@ class MatrixDescriptor {
   }
 
   // The same place in a tile that lies `bytes` further on.
-  __device__ __forceinline__ MatrixDescriptor operator+(u32 bytes) const {
+  __device__ __forceinline__ MatrixDescriptor operator+(u32 bytes) const { return after_chunks(bytes / 16); }
+
+  __device__ __forceinline__ MatrixDescriptor after_chunks(u32 chunks) const {
     MatrixDescriptor moved = *this;
-    moved.low_ += bytes / 16;
+    moved.low_ += chunks;
     return moved;
   }
 

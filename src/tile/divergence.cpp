@@ -1,0 +1,68 @@
+#include "tile/divergence.h"
+
+#include <algorithm>
+
+namespace warpweld::tile {
+
+using namespace statement;
+
+Divergence::Divergence(const Function& function) : function_(function) {
+  for (std::size_t known = -1; known != variables_.size() + locals_.size();) {
+    known = variables_.size() + locals_.size();
+    spread(function.body, false);
+  }
+}
+
+void Divergence::spread(const Block& block, bool is_split) {
+  for (const Statement& statement : block) {
+    if (is_split || varies(statement)) {
+      if (const auto* let = as<Let>(statement)) variables_.insert(let->variable);
+      if (const auto* loop = as<For>(statement)) variables_.insert(loop->counter);
+      if (const auto* atomic = as<Atomic>(statement); atomic != nullptr && atomic->previous)
+        variables_.insert(*atomic->previous);
+      for (const Access& access : own_accesses(statement)) {
+        if (access.writes() && function_[access.buffer].scope == Scope::Local) locals_.insert(access.buffer);
+      }
+    }
+    for (const Block* inner : blocks_of(statement)) spread(*inner, is_split || splits(statement));
+  }
+}
+
+bool Divergence::varies(const Term& term) const {
+  return any_part(term, [&](const Term& part) {
+    return part->kind == TermKind::ThreadIndex || part->kind == TermKind::Shuffle ||
+           (part->kind == TermKind::Variable && variables_.contains(variable_of(part))) ||
+           (part->kind == TermKind::Load && locals_.contains(buffer_of(part)));
+  });
+}
+
+bool Divergence::varies(const Statement& statement) const {
+  return std::ranges::any_of(terms_of(statement), [&](const Term& term) { return varies(term); });
+}
+
+bool Divergence::jumps_apart(const Block& block) const {
+  return std::ranges::any_of(block, [&](const Statement& statement) {
+    const auto* branch = as<If>(statement);
+    if (branch == nullptr) return false;
+    return varies(statement) ? jumps_out(alone(statement))
+                             : jumps_apart(branch->then) || jumps_apart(branch->otherwise);
+  });
+}
+
+bool Divergence::splits(const Statement& statement) const {
+  if (is<For, While>(statement)) return varies(statement) || jumps_apart(*blocks_of(statement).front());
+  return is<If>(statement) ? varies(statement) : is<Parallel, Once>(statement);
+}
+
+void Divergence::rewrite(Block& block, const std::function<void(Statement, bool, Block&)>& replace,
+                         bool is_split) const {
+  Block rebuilt;
+  for (Statement& statement : block) {
+    const bool is_own = is_split || varies(statement), parts = is_split || splits(statement);
+    for (Block* inner : blocks_of(statement)) rewrite(*inner, replace, parts);
+    replace(std::move(statement), is_own, rebuilt);
+  }
+  block = std::move(rebuilt);
+}
+
+}  // namespace warpweld::tile

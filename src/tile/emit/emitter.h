@@ -1,0 +1,79 @@
+// Turns a finished draft into kernel IR.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "kernel/builder.h"
+#include "tile/indices.h"
+#include "tile/regions.h"
+
+namespace warpweld::tile {
+
+// What the parts of the emitter share: the builder, and the meaning that names have at this point.
+struct Emitter {
+  explicit Emitter(Draft& draft);
+
+  const Draft& draft;
+  Indices indices;
+  KernelBuilder b;
+
+  std::map<int, Expr> axes = {};
+  // Parallel counters as the first thread has them. A slot is the same in all, and so a constant once
+  // unrolled.
+  std::map<int, Expr> first_thread_axes = {};
+  std::map<VariableId, Value> variables = {};
+  std::map<BufferId, Value> buffers = {};
+  std::map<BufferId, Expr> stages = {};
+  std::vector<Value> rings = {};
+  std::map<std::tuple<BufferId, BufferId, std::vector<int>>, Value> maps = {};  // By argument, tile and axes.
+  std::optional<Expr> warp = {};  // Known to ptxas to be the same in all lanes.
+  std::vector<const Block*> loops = {};
+
+  // A narrow fragment holds floats. These may hold more digits than they should, and are rounded when read.
+  std::set<BufferId> unrounded_fragments = {};
+
+  // Inside a loop's body: what was loaded before it, and where to put what is stored after it.
+  std::map<std::pair<BufferId, std::vector<Expr>>, Value> loaded = {};
+  std::map<const statement::Store*, std::function<void(const Value&)>> deferred = {};
+  Expr changes_memory = 1;  // False in a thread that only repeats another's iteration.
+
+  // An Expr of `indices` in the kernel's variables.
+  Expr bound(const Expr& e);
+  std::vector<Expr> bound(std::span<const Expr> all);
+  Expr index(const Term& term) { return bound(indices.of(term)); }
+
+  Value value(const Term& term);
+  Value condition(const Term& term);
+  Value unrounded(const Term& term, DType dtype);  // For a store that rounds to `dtype` itself.
+
+  // These take Exprs of `indices`.
+  Expr is_inside(BufferId buffer, std::span<const Expr> point);
+  Value element(BufferId buffer, std::span<const Expr> point);
+
+  // These take Exprs of the kernel. Offsets count elements.
+  Value offset(BufferId buffer, std::span<const Expr> point);
+  Expr unswizzled_offset(BufferId tile, std::span<const Expr> point) const;
+  Value address(BufferId buffer, std::span<const Expr> point);
+  Value int32(const Expr& e) { return b.integer(e, DType::Int32); }
+};
+
+std::string identifier(std::string_view name);
+
+void emit_block(Emitter& e, const Block& block);
+void emit(Emitter& e, const statement::Parallel& loop);
+bool emit_as_vectors(Emitter& e, const statement::For& loop);
+void emit(Emitter& e, const statement::Fold& fold);
+void emit(Emitter& e, const statement::Product& product);
+void emit(Emitter& e, const statement::AwaitProducts& await);
+void emit_rings(Emitter& e);
+void emit(Emitter& e, const statement::Fetch& fetch, const Location& location);
+void emit(Emitter& e, const statement::Await& await);
+void emit(Emitter& e, const statement::Release& release);
+void emit(Emitter& e, const statement::Send& send, const Location& location);
+
+// The first point of one of the groups of `lanes` along `fast_axis`, which are numbered along that axis
+// first.
+std::vector<Expr> point_of_group(const Expr& group, std::span<const Expr> extents, int fast_axis, int lanes);
+
+}  // namespace warpweld::tile

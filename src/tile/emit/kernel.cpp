@@ -1,0 +1,139 @@
+// A kernel's parameters, block indices and buffers.
+#include <algorithm>
+#include <cctype>
+
+#include "tile/emit/emitter.h"
+#include "tile/passes.h"
+#include "tile/terms.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr std::size_t longest_name = 48;
+
+std::string letters_of(std::string_view name) {
+  std::string letters;
+  for (const char c : name.substr(0, longest_name)) {
+    const bool is_letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+    if (is_letter || (!letters.empty() && ((c >= '0' && c <= '9') || c == '_'))) letters += c;
+  }
+  return letters.empty() ? "unnamed" : letters;
+}
+
+// The grid has one axis, which no size outgrows. Returns its extent.
+Expr bind_blocks(Emitter& e) {
+  const Function& function = e.draft.function;
+  std::array<Expr, 3> extents = {1, 1, 1};
+  for (std::size_t axis = 0; axis < function.grid.size(); ++axis)
+    extents[axis] = max(as_expr(function.grid[axis]).value(), 0);
+  const Expr blocks = product(extents), plane = extents[0] * extents[1];
+  const Expr block = e.b.block_index(max(blocks, 1));
+  const Expr in_plane = extents[2] == 1 ? block : e.b.define("in_plane", block % plane);
+  std::array<Expr, 3> place = {extents[1] == 1 ? in_plane : in_plane % extents[0], in_plane / extents[0],
+                               block / plane};
+
+  if (const BlockOrder order = function.order; order.panel > 1 && extents[0] != 1 && extents[1] != 1) {
+    const int across = order.by_rows ? 1 : 0, along = 1 - across;
+    const Expr per_panel = extents[along] * order.panel;
+    const Expr first = e.b.define("panel", in_plane / per_panel * order.panel),
+               rest = e.b.define("in_panel", in_plane % per_panel);
+    Expr width = order.panel;
+    if (extents[across] % order.panel != 0)
+      width = e.b.as_index(e.b.constant("panel_width", e.b.index_type(),
+                                        e.b.integer(min(extents[across] - first, order.panel))),
+                           1, order.panel);
+    place[across] = first + rest % width;
+    place[along] = rest / width;
+  }
+  constexpr std::string_view names[] = {"block_x", "block_y", "block_z"};
+  for (int axis = 0; axis < 3; ++axis) {
+    const bool is_trivial = extents[axis].as_constant().value_or(2) <= 1;
+    e.axes[block_axis(axis)] =
+        is_trivial ? 0
+                   : e.b.as_index(e.b.constant(names[axis], e.b.index_type(), e.b.integer(place[axis])), 0,
+                                  extents[axis] - 1);
+  }
+  return blocks;
+}
+
+void bind_threads(Emitter& e) {
+  Expr rest = e.b.thread_index();
+  for (int axis = 0; axis < 3; ++axis) {
+    e.axes[thread_axis(axis)] = rest % e.draft.function.threads[axis];
+    rest = rest / e.draft.function.threads[axis];
+  }
+  if (contains<Product, Fetch, Send>(e.draft.function.body) && e.draft.has_whole_warps()) {
+    const Value warp =
+        e.b.constant("warp", e.b.index_type(), e.b.function({"tile/scalars.cuh", "warp_index"})({}));
+    e.warp = e.b.as_index(warp, 0, e.draft.threads() / warp_size - 1);
+  }
+}
+
+Value declare(Emitter& e, BufferId id, Use use) {
+  const Buffer& buffer = e.draft[id];
+  const std::string name = identifier(buffer.name);
+  const Type held = type_of(computed_as(buffer.dtype));
+  switch (buffer.scope) {
+    case Scope::Global: {
+      const bool is_written = use == Use::Written;
+      const Type type = concat(is_written ? "" : "const ", type_of(buffer.dtype), "*",
+                               e.draft.is_restrict[index_of(id)] ? " __restrict__" : "");
+      return e.b.parameter(name, type, argument::Pointer{id, is_written});
+    }
+    case Scope::Shared:
+      return e.b.shared_at(name, type_of(buffer.dtype), e.draft.shared.at(id).start,
+                           e.draft.shared.at(id).bytes);
+    case Scope::Fragment: return e.b.array(name, held, {count_of(e.draft.layouts.at(id).slot)}, braces());
+    default:
+      return buffer.shape.empty() ? e.b.variable(name, held, braces())
+                                  : e.b.array(name, held, {static_cast<int>(e.draft.elements(id))}, braces());
+  }
+}
+
+std::set<BufferId> find_unrounded_fragments(const Draft& draft) {
+  std::set<BufferId> found;
+  for_each_statement(draft.function.body, [&](const Statement& statement) {
+    if (const auto* product = as<Product>(statement)) found.insert(product->gemm.c.buffer);
+    const auto* store = as<Store>(statement);
+    if (store == nullptr || draft[store->buffer].scope != Scope::Fragment) return;
+    const Term& value = store->value;
+    if (value->kind != TermKind::Load || value->dtype != draft[store->buffer].dtype ||
+        !draft.in_memory(buffer_of(value)))
+      found.insert(store->buffer);
+  });
+  return found;
+}
+
+}  // namespace
+
+// No keyword and no name of src/device is one letter, or ends in an underscore.
+std::string identifier(std::string_view name) {
+  const std::string letters = letters_of(name);
+  return letters.size() == 1 ? letters : letters.substr(0, letters.find_last_not_of('_') + 1) + "_";
+}
+
+Emitter::Emitter(Draft& draft)
+    : draft(draft),
+      indices(draft),
+      b(draft.index_dtype, draft.threads()),
+      unrounded_fragments(find_unrounded_fragments(draft)) {}
+
+KernelSource emit_kernel(Draft& draft) {
+  const Function& function = draft.function;
+  Emitter e(draft);
+  const std::vector<Use> uses = buffer_uses(function);
+  for (std::size_t id = 0; id < uses.size(); ++id) {
+    if (uses[id] != Use::None)
+      e.buffers.emplace(static_cast<BufferId>(id), declare(e, static_cast<BufferId>(id), uses[id]));
+  }
+  const Expr blocks = bind_blocks(e);
+  bind_threads(e);
+  emit_rings(e);
+  emit_block(e, function.body);
+  return std::move(e.b).finish(letters_of(function.name) + "_kernel", {.blocks = {blocks, 1, 1}},
+                               function.resident_blocks);
+}
+
+}  // namespace warpweld::tile

@@ -1,0 +1,305 @@
+// Loops whose iterations are independent. A thread takes its share in steps of a few neighbouring lanes:
+//
+//   for each step:  load from arguments
+//   for each step:  load from shared memory;  for each lane: the body;  store
+#include <algorithm>
+
+#include "base/integers.h"
+#include "tile/emit/emitter.h"
+#include "tile/runs.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr DeviceName pack_type{"pack.cuh", "Pack"};
+constexpr DeviceName load_pack{"pack.cuh", "load"};
+constexpr DeviceName store_pack{"pack.cuh", "store"};
+constexpr DeviceName pack{"pack.cuh", "pack"};
+constexpr DeviceName all_lanes{"pack.cuh", "all_lanes"};
+constexpr DeviceName lanes_between{"pack.cuh", "lanes_between"};
+
+constexpr int most_early_words = 64;     // Of the loads that are issued before the first step.
+constexpr int steps_per_round = 4;       // Of a loop that is too long to unroll.
+constexpr int most_steps_at_once = 8;    // Of a loop without fragments.
+constexpr int most_slots_at_once = 512;  // Far more than there are registers.
+
+// One thread's share, or one round of it.
+struct Sweep {
+  const Block& body;
+  std::span<const VariableId> counters;
+  int fast_axis, lanes;
+  Expr step;                                    // A KernelBuilder::counter.
+  std::vector<Expr> point, first_thread_point;  // Of the step's first lane.
+  Expr exists = 1;
+};
+
+class SweepEmitter {
+ public:
+  SweepEmitter(Emitter& e, const Sweep& sweep) : e_(e), b_(e.b), sweep_(sweep) {
+    if (!sweep.counters.empty())
+      runs_ = find_runs(e.draft, e.indices, sweep.body, sweep.counters[sweep.fast_axis], sweep.lanes);
+  }
+
+  void emit() {
+    int words = 0;
+    for (const Run& run : runs_) {
+      if (is_global_load(run))
+        words += static_cast<int>(divide_up(run.width * size_of(dtype_of(run)), 4)) * pieces(run);
+    }
+    const int steps = warpweld::count_of(sweep_.step);
+    if (steps > 1 && words * steps <= most_early_words) load_early(steps);
+    b_.unroll(sweep_.step, [&] { b_.when(sweep_.exists, [&] { emit_step(); }); });
+    for (const VariableId counter : sweep_.counters) e_.first_thread_axes.erase(counter_axis(counter));
+  }
+
+ private:
+  DType dtype_of(const Run& run) const { return e_.draft[run.buffer].dtype; }
+  int pieces(const Run& run) const { return sweep_.lanes / run.width; }
+  bool is_global_load(const Run& run) const {
+    return run.store == nullptr && e_.draft[run.buffer].scope == Scope::Global;
+  }
+
+  // Whether the buffer may end inside an access.
+  bool is_ragged(const Run& run) const {
+    const Buffer& buffer = e_.draft[run.buffer];
+    return run.width > 1 && buffer.scope == Scope::Global &&
+           less(run.indices[run.axis], buffer.shape[run.axis]) != 1 &&
+           !e_.draft.is_multiple(buffer.shape[run.axis], run.width);
+  }
+
+  void go_to(const Expr& lane) {
+    for (int axis = 0; axis < std::ssize(sweep_.counters); ++axis) {
+      const int id = counter_axis(sweep_.counters[axis]);
+      e_.axes[id] = sweep_.point[axis] + (axis == sweep_.fast_axis ? lane : 0);
+      if (!sweep_.first_thread_point.empty())
+        e_.first_thread_axes[id] = sweep_.first_thread_point[axis] + (axis == sweep_.fast_axis ? lane : 0);
+    }
+  }
+
+  void for_each_piece(const Run& run, const std::function<void(const Value&)>& action) {
+    const Expr piece = b_.counter("piece", pieces(run));
+    go_to(piece * run.width);
+    b_.unroll(piece, [&] { action(b_.integer(piece)); });
+  }
+
+  Value declare_packs(const Run& run, std::vector<int> extents) {
+    extents.push_back(pieces(run));
+    return b_.array(identifier(e_.draft[run.buffer].name) + "lanes",
+                    b_.use(pack_type, type_of(dtype_of(run)), run.width), std::move(extents), braces());
+  }
+
+  void load(const Run& run, const Value& packs) {
+    for_each_piece(run, [&](const Value& piece) {
+      b_.when(e_.is_inside(run.buffer, run.indices), [&] {
+        b_.assign(packs[piece],
+                  b_.function(load_pack, run.width, "From::Plain")(
+                      {e_.buffers.at(run.buffer), e_.offset(run.buffer, e_.bound(run.indices))}));
+      });
+    });
+  }
+
+  void load_early(int steps) {
+    for (const Run& run : runs_) {
+      if (is_global_load(run)) packs_.emplace(&run, declare_packs(run, {steps})[b_.integer(sweep_.step)]);
+    }
+    b_.unroll(sweep_.step, [&] {
+      b_.when(sweep_.exists, [&] {
+        for (const auto& [run, packs] : packs_) load(*run, packs);
+      });
+    });
+  }
+
+  void store(const Run& run, const std::function<Value(const Value&)>& packed,
+             const std::function<Value(const Value&)>& written) {
+    for_each_piece(run, [&](const Value& piece) {
+      b_.when(e_.changes_memory * e_.is_inside(run.buffer, run.indices), [&] {
+        const std::vector<Expr> point = e_.bound(run.indices);
+        Value mask = written(piece);
+        if (is_ragged(run)) {
+          const Value left = b_.integer(e_.draft[run.buffer].shape[run.axis] - point[run.axis]);
+          mask = infix(mask, "&", b_.function(lanes_between, run.width, b_.index_type())({word("0"), left}));
+        }
+        b_.evaluate(b_.function(store_pack)(
+            {e_.buffers.at(run.buffer), e_.offset(run.buffer, point), packed(piece), mask}));
+      });
+    });
+  }
+
+  // A plain copy need not take its vectors apart.
+  bool forward() {
+    if (sweep_.body.size() != 1 || runs_.size() != 2) return false;
+    const Run &from = runs_[0], &to = runs_[1];
+    if (to.store == nullptr || to.store != as<Store>(sweep_.body.front()) ||
+        to.store->value->kind != TermKind::Load || buffer_of(to.store->value) != from.buffer ||
+        e_.indices.of(to.store->value->operands) != from.indices || dtype_of(from) != dtype_of(to) ||
+        from.width != to.width || is_ragged(from)) {
+      return false;
+    }
+    store(
+        to, [&](const Value& piece) { return packs_.at(&from)[piece]; },
+        [&](const Value&) { return b_.function(all_lanes, to.width); });
+    return true;
+  }
+
+  void emit_step() {
+    for (const Run& run : runs_) {
+      if (run.store == nullptr && !packs_.contains(&run))
+        load(run, packs_.emplace(&run, declare_packs(run, {})).first->second);
+    }
+    if (forward()) return;
+
+    const Expr lane = b_.counter("lane", sweep_.lanes);
+    go_to(lane);
+    const auto outer_loaded = e_.loaded;
+    auto loaded = e_.loaded;
+    std::map<const Run*, std::pair<Value, Value>> results;
+    for (const Run& run : runs_) {
+      const Value piece = b_.integer(lane / run.width), place = b_.integer(lane % run.width);
+      if (run.store == nullptr) {
+        const Value value = packs_.at(&run)[piece][place];
+        const Value zero = literal(std::int64_t{0}, dtype_of(run));
+        loaded.insert_or_assign({run.buffer, run.indices},
+                                is_ragged(run)
+                                    ? select(b_.condition(e_.is_inside(run.buffer, run.indices)), value, zero)
+                                    : value);
+        continue;
+      }
+      const Value values =
+          b_.array("stored", type_of(computed_as(dtype_of(run))), {pieces(run), run.width}, braces());
+      const Value masks = b_.array("written", "u32", {pieces(run)}, braces());
+      results.emplace(&run, std::pair(values, masks));
+      e_.deferred[run.store] = [this, values, masks, piece, place](const Value& value) {
+        b_.assign(values[piece][place], value);
+        b_.assign(masks[piece], infix(masks[piece], "|", infix(word("1u"), "<<", place)));
+      };
+    }
+    e_.loaded = std::move(loaded);
+    b_.unroll(lane, [&] { emit_block(e_, sweep_.body); });
+    e_.loaded = outer_loaded;
+
+    for (const auto& [run, result] : results) {
+      const auto& [values, masks] = result;
+      const Value packer = b_.function(pack, type_of(dtype_of(*run)));
+      store(
+          *run, [&, all = values](const Value& piece) { return packer({all[piece]}); },
+          [all = masks](const Value& piece) { return all[piece]; });
+      e_.deferred.erase(run->store);
+    }
+  }
+
+  Emitter& e_;
+  KernelBuilder& b_;
+  const Sweep& sweep_;
+  std::vector<Run> runs_;
+  std::map<const Run*, Value> packs_;
+};
+
+std::vector<Expr> extents_of(Emitter& e, const Parallel& loop) {
+  std::vector<Expr> extents;
+  for (const Term& extent : loop.extents) extents.push_back(e.b.define("extent", max(e.index(extent), 0)));
+  return extents;
+}
+
+// Consecutive threads take consecutive groups of lanes.
+void emit_in_rotation(Emitter& e, const Parallel& loop) {
+  const int threads = e.draft.threads();
+  const std::vector<Expr> extents = extents_of(e, loop);
+  const Grain grain = grain_of(e.draft, e.indices, loop);
+  const Expr points = product(extents);
+  if (points == 0) return;
+  int lanes = grain.lanes;
+  while (lanes > 1 &&
+         fixed_highest(points).value_or(std::int64_t{lanes} * threads) < std::int64_t{lanes} * threads)
+    lanes /= 2;
+
+  const Expr groups = points / lanes;
+  const std::int64_t steps = fixed_highest(ceil_div(groups, threads)).value_or(most_steps_at_once + 1);
+  const int at_once = contains<For, While>(loop.body) ? 1
+                      : steps <= most_steps_at_once   ? static_cast<int>(steps)
+                                                      : steps_per_round;
+  e.b.loop("round", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& round) {
+    const Expr step = e.b.counter("step", at_once),
+               group = (round * at_once + step) * threads + e.b.thread_index();
+    const Sweep sweep{loop.body,  loop.counters,
+                      grain.axis, lanes,
+                      step,       point_of_group(group, extents, grain.axis, lanes),
+                      {},         less(group, groups)};
+    SweepEmitter(e, sweep).emit();
+  });
+}
+
+void emit_in_layout(Emitter& e, const Parallel& loop, const Layout& layout) {
+  const std::vector<Expr> extents = extents_of(e, loop);
+  const std::vector<Digit> runs = merged(layout.slot);
+  int fast_axis = 0, lanes = 1;
+  if (!runs.empty() && runs.front().weight == 1) {
+    fast_axis = runs.front().axis;
+    for (const Digit& digit : layout.slot) {
+      if (digit != Digit{2, fast_axis, lanes} || lanes == most_lanes ||
+          !e.draft.is_multiple(e.indices.of(loop.extents[fast_axis]), 2 * lanes))
+        break;
+      lanes *= 2;
+    }
+  }
+  const int steps = count_of(layout.slot) / lanes;
+  const int at_once = count_of(layout.slot) <= most_slots_at_once ? steps : 1;
+  const Expr is_first = holds_first_copy(layout, e.b.thread_index());
+  const bool all_copies_run = std::ranges::any_of(accesses(loop.body), [&](const Access& access) {
+    return access.writes() && e.draft[access.buffer].scope == Scope::Fragment;
+  });
+  e.changes_memory = all_copies_run ? is_first : 1;
+  e.b.when(all_copies_run ? 1 : is_first, [&] {
+    e.b.loop("round", 0, steps / at_once, 1, [&](const Expr& round) {
+      const Expr step = e.b.counter("step", at_once), slot = (round * at_once + step) * lanes;
+      Sweep sweep{loop.body,
+                  loop.counters,
+                  fast_axis,
+                  lanes,
+                  step,
+                  coordinates(layout, extents.size(), e.b.thread_index(), slot),
+                  coordinates(layout, extents.size(), 0, slot)};
+      for (std::size_t axis = 0; axis < extents.size(); ++axis)
+        sweep.exists *= less(sweep.point[axis], extents[axis]);
+      SweepEmitter(e, sweep).emit();
+    });
+  });
+  e.changes_memory = 1;
+}
+
+}  // namespace
+
+std::vector<Expr> point_of_group(const Expr& group, std::span<const Expr> extents, int fast_axis, int lanes) {
+  std::vector<int> order;
+  for (int axis = static_cast<int>(extents.size()) - 1; axis >= 0; --axis)
+    order.insert(axis == fast_axis ? order.begin() : order.end(), axis);
+  std::vector<Expr> point(extents.size());
+  Expr rest = group;
+  for (const int axis : order) {
+    const int width = axis == fast_axis ? lanes : 1;
+    const Expr count = extents[axis] / width;
+    point[axis] = (axis == order.back() ? rest : rest % count) * width;
+    rest = rest / count;
+  }
+  return point;
+}
+
+void emit(Emitter& e, const Parallel& loop) {
+  if (loop.layout) return emit_in_layout(e, loop, *loop.layout);
+  emit_in_rotation(e, loop);
+}
+
+bool emit_as_vectors(Emitter& e, const For& loop) {
+  const std::int64_t count = e.indices.of(loop.end).as_constant().value_or(0);
+  const bool is_scalar =
+      !any_statement(loop.body, [](const Statement& s) { return !is<Let, Store, If, Atomic>(s); });
+  if (count < 2 || count > most_slots_at_once || !is_scalar) return false;
+  const int lanes = static_cast<int>(std::min<std::int64_t>(count & -count, most_lanes));
+  const Expr step = e.b.counter("step", static_cast<int>(count / lanes));
+  const Sweep sweep{loop.body, {&loop.counter, 1}, 0, lanes, step, {step * lanes}, {}};
+  SweepEmitter(e, sweep).emit();
+  return true;
+}
+
+}  // namespace warpweld::tile

@@ -1,0 +1,181 @@
+// Products on the matrix units. A thread's slots go along a band of 16 rows, and then to its next band.
+#include "tile/emit/emitter.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr DeviceName to_operand{"mma.cuh", "to_operand"};
+constexpr DeviceName load_matrices{"mma.cuh", "load_matrices"};
+constexpr DeviceName load_matrices_transposed{"mma.cuh", "load_matrices_transposed"};
+constexpr DeviceName mma{"mma.cuh", "mma"};
+constexpr DeviceName wgmma_fence{"wgmma.cuh", "wgmma_fence"};
+constexpr DeviceName wgmma_commit{"wgmma.cuh", "wgmma_commit"};
+constexpr DeviceName wgmma_wait{"wgmma.cuh", "wgmma_wait"};
+constexpr DeviceName descriptor{"tile/products.cuh", "descriptor"};
+constexpr DeviceName start_product{"tile/products.cuh", "start_product"};
+constexpr DeviceName renew{"tile/products.cuh", "renew"};
+constexpr DeviceName forget{"tile/products.cuh", "forget"};
+
+constexpr int step_depth = 16;
+constexpr int step_registers = 4;  // Of a left operand.
+
+// An operand in shared memory. Its outer index is the one that is not summed over.
+struct Operand {
+  Operand(Emitter& e, const Region& region, bool is_summed_along_rows)
+      : buffer(region.buffer),
+        corner(e.bound(e.indices.of(matrix_of(region).corner))),
+        is_summed_along_rows(is_summed_along_rows) {}
+
+  std::vector<Expr> at(const Expr& outer, const Expr& depth) const {
+    std::vector<Expr> point = corner;
+    point[point.size() - 2] += is_summed_along_rows ? outer : depth;
+    point.back() += is_summed_along_rows ? depth : outer;
+    return point;
+  }
+
+  BufferId buffer;
+  std::vector<Expr> corner;
+  bool is_summed_along_rows;
+};
+
+class ProductEmitter {
+ public:
+  ProductEmitter(Emitter& e, const Gemm& gemm)
+      : e_(e),
+        b_(e.b),
+        gemm_(gemm),
+        layout_(e.draft.layouts.at(gemm.c.buffer)),
+        element_(type_of(e.draft[gemm.b.buffer].dtype)),
+        sums_(e.buffers.at(gemm.c.buffer)),
+        right_(e, gemm.b, gemm.transpose_b),
+        steps_(static_cast<int>(matrix_of(gemm.b).fixed_extents()[gemm.transpose_b ? 1 : 0] / step_depth)) {
+    for (const Digit& digit : std::span(layout_.slot).subspan(2))
+      (digit.axis == 0 ? bands_ : columns_) *= digit.base;
+    if (e.draft.in_memory(gemm.a.buffer)) {
+      left_.emplace(e, gemm.a, !gemm.transpose_a);
+    } else {
+      registers_ = b_.array("operand", "u32", {bands_ * steps_ * step_registers});
+      b_.evaluate(b_.function(to_operand, element_)({*registers_, e.buffers.at(gemm.a.buffer)}));
+    }
+  }
+
+  void by_warpgroups(bool is_awaited) {
+    const Expr step = b_.counter("step", steps_), band = b_.counter("band", bands_);
+    const std::vector<Expr> corner = corner_of(*e_.warp / 4 * 4, band);
+    Value adds = word("true");
+    if (gemm_.clear)
+      adds = infix(infix(b_.integer(step), ">", word("0")), "||",
+                   prefix("!", b_.constant("clears", "bool", e_.condition(gemm_.clear))));
+    if (fixed_value(gemm_.clear) == 1 && is_awaited) b_.evaluate(b_.function(forget)({sums_}));
+    if (registers_ && !e_.loops.empty() && !writes(*e_.loops.back(), gemm_.a.buffer))
+      b_.evaluate(b_.function(renew)({*registers_}));
+    std::vector<Value> written;
+    if (is_awaited) written.push_back(sums_);
+    if (registers_) written.push_back(*registers_);
+    b_.evaluate(b_.function(wgmma_fence)(written));
+    b_.unroll(step, [&] {
+      b_.unroll(band, [&] {
+        const Value left =
+            left_ ? describe(*left_, corner[0], step * step_depth) : left_registers(band, step);
+        const Value start = b_.function(start_product, element_, columns_,
+                                        left_ && !left_->is_summed_along_rows, !right_.is_summed_along_rows);
+        b_.evaluate(start({sums_at(band, 0), left, describe(right_, corner[1], step * step_depth), adds}));
+      });
+    });
+    b_.evaluate(b_.function(wgmma_commit)({}));
+    if (is_awaited) b_.evaluate(b_.function(wgmma_wait, 0)({sums_}));
+  }
+
+  void by_warps() {
+    if (gemm_.clear) {
+      const Expr slot = b_.counter("slot", count_of(layout_.slot));
+      b_.when(e_.condition(gemm_.clear), [&] {
+        b_.unroll(slot, [&] { b_.assign(sums_[b_.integer(slot)], literal(0.0, DType::Float32)); });
+      });
+    }
+    const Expr step = b_.counter("step", steps_), band = b_.counter("band", bands_);
+    const std::vector<Expr> corner = corner_of(*e_.warp, band);
+    const Expr lane = b_.thread_index() % warp_size, even = lane / 8 % 2 * 8, odd = lane / 16 * 8;
+    b_.unroll(step, [&] {
+      Value left = word("");
+      if (left_) {
+        left = b_.array("left", "u32", {bands_, step_registers})[b_.integer(band)];
+        b_.unroll(band, [&] { load(left, *left_, corner[0] + even, step * step_depth + odd); });
+      } else {
+        left = left_registers(band, step);
+      }
+      // One load serves two blocks of eight columns. A last one without a partner is loaded twice.
+      const auto multiply = [&](const Expr& first, int blocks) {
+        const Value right = b_.array("right", "u32", {4});
+        load(right, right_, corner[1] + first * 8 + (blocks == 2 ? odd : 0), step * step_depth + even);
+        const Expr block = b_.counter("block", blocks);
+        b_.unroll(band, [&] {
+          b_.unroll(block, [&] {
+            b_.evaluate(b_.function(mma, element_)(
+                {sums_at(band, first + block), left, infix(right, "+", b_.integer(2 * block))}));
+          });
+        });
+      };
+      if (columns_ >= 16) {
+        const Expr pair = b_.counter("pair", columns_ / 16);
+        b_.unroll(pair, [&] { multiply(2 * pair, 2); });
+      }
+      if (columns_ % 16 != 0) multiply(columns_ / 8 - 1, 1);
+    });
+  }
+
+ private:
+  std::vector<Expr> corner_of(const Expr& warp, const Expr& band) const {
+    return coordinates(layout_, 2, warp * warp_size, band * (columns_ / 2));
+  }
+  Value sums_at(const Expr& band, const Expr& block) {
+    return infix(sums_, "+", b_.integer(band * (columns_ / 2) + 4 * block));
+  }
+  Value left_registers(const Expr& band, const Expr& step) {
+    return infix(*registers_, "+", b_.integer((band * steps_ + step) * step_registers));
+  }
+
+  Value describe(const Operand& operand, const Expr& outer, const Expr& depth) {
+    const SharedLayout& layout = e_.draft.shared.at(operand.buffer);
+    const Expr offset = e_.unswizzled_offset(operand.buffer, operand.at(outer, depth));
+    return b_.function(descriptor, layout.rows,
+                       layout.swizzle_bytes)({e_.buffers.at(operand.buffer), e_.int32(offset / 8)});
+  }
+
+  // Each eight lanes name the rows of the 8 x 8 matrix at their own `outer` and `depth`.
+  void load(const Value& registers, const Operand& operand, const Expr& outer, const Expr& depth) {
+    std::vector<Expr> row = operand.at(outer, depth);
+    row[row.size() - 2] += b_.thread_index() % 8;
+    b_.evaluate(b_.function(operand.is_summed_along_rows ? load_matrices : load_matrices_transposed)(
+        {registers, e_.address(operand.buffer, row)}));
+  }
+
+  Emitter& e_;
+  KernelBuilder& b_;
+  const Gemm& gemm_;
+  const Layout& layout_;
+  Type element_;
+  Value sums_;
+  Operand right_;
+  std::optional<Operand> left_;
+  std::optional<Value> registers_;  // The left operand, if it is a fragment.
+  int steps_, bands_ = 1, columns_ = 8;
+};
+
+}  // namespace
+
+void emit(Emitter& e, const Product& product) {
+  ProductEmitter emitter(e, product.gemm);
+  if (product.by_warpgroups) return emitter.by_warpgroups(product.is_awaited);
+  emitter.by_warps();
+}
+
+void emit(Emitter& e, const AwaitProducts& await) {
+  std::vector<Value> results;
+  for (const BufferId result : await.results) results.push_back(e.buffers.at(result));
+  e.b.evaluate(e.b.function(wgmma_wait, await.pending)(results));
+}
+
+}  // namespace warpweld::tile

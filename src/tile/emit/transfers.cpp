@@ -1,0 +1,255 @@
+// Asynchronous copies, and the rings of barriers that track them.
+#include "tile/transfers.h"
+
+#include "base/integers.h"
+#include "tile/emit/emitter.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr DeviceName elected{"async_copy.cuh", "elected"};
+constexpr DeviceName proxy_fence{"async_copy.cuh", "proxy_fence"};
+constexpr DeviceName barrier_expect{"async_copy.cuh", "barrier_expect"};
+constexpr DeviceName bulk_load{"async_copy.cuh", "bulk_load"};
+constexpr DeviceName bulk_store{"async_copy.cuh", "bulk_store"};
+constexpr DeviceName bulk_commit{"async_copy.cuh", "bulk_commit"};
+constexpr DeviceName bulk_wait{"async_copy.cuh", "bulk_wait"};
+constexpr DeviceName bulk_wait_read{"async_copy.cuh", "bulk_wait_read"};
+constexpr DeviceName vector_commit{"async_copy.cuh", "vector_commit"};
+constexpr DeviceName vector_wait{"async_copy.cuh", "vector_wait"};
+constexpr DeviceName tensor_map_type{"tensor_copy.cuh", "TensorMap"};
+constexpr DeviceName tensor_load{"tensor_copy.cuh", "tensor_load"};
+constexpr DeviceName tensor_store{"tensor_copy.cuh", "tensor_store"};
+constexpr DeviceName ring_type{"tile/rings.cuh", "TileRing"};
+constexpr DeviceName copy_async{"tile/rings.cuh", "copy_async"};
+
+Expr turn_of(Emitter& e, const Term& turn) {
+  const Expr value = e.index(turn);
+  return provably_nonnegative(value)
+             ? value
+             : e.b.as_index(e.b.constant("turn", e.b.index_type(), e.b.integer(value)), 0, {});
+}
+
+std::vector<Expr> point_in(Emitter& e, const Box& box, std::span<const Expr> offsets) {
+  std::vector<Expr> point = e.bound(e.indices.of(box.corner));
+  for (std::size_t i = 0; i < offsets.size(); ++i) point[box.axes[i]] += offsets[i];
+  return point;
+}
+
+std::int64_t bytes_of(const Draft& draft, const Box& box) {
+  std::int64_t bytes = size_of(draft[box.buffer].dtype);
+  for (const std::int64_t extent : box.fixed_extents()) bytes *= extent;
+  return bytes;
+}
+
+// The argument's axes as its tensor map has them: the one that rows lie along, and then from the last.
+std::vector<int> map_axes(const Box& argument) {
+  std::vector<int> axes = {argument.axes.back()};
+  for (int axis = static_cast<int>(argument.corner.size()) - 1; axis >= 0; --axis) {
+    if (axis != axes.front()) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// The extents of one box, along the axes of the transfer.
+Shape box_sides(const Draft& draft, const Transfer& transfer) {
+  const SharedLayout& layout = draft.shared.at(transfer.tile.buffer);
+  Shape sides(transfer.tile.axes.size(), 1);
+  sides.back() = box_columns(layout.panel_columns, draft[transfer.tile.buffer].dtype);
+  if (layout.rows > 1) sides[sides.size() - 2] = box_rows(layout.rows);
+  return sides;
+}
+
+Value tensor_map(Emitter& e, const Copy& copy, const Transfer& transfer) {
+  const Box& box = transfer.argument;
+  const auto key = std::tuple(box.buffer, transfer.tile.buffer, box.axes);
+  if (const auto known = e.maps.find(key); known != e.maps.end()) return known->second;
+  const Buffer& buffer = e.draft[box.buffer];
+  Shape sides(box.corner.size(), 1);
+  for (std::size_t i = 0; const std::int64_t side : box_sides(e.draft, transfer)) sides[box.axes[i++]] = side;
+  argument::TensorMap map{.buffer = box.buffer,
+                          .written = copy.destination.buffer == box.buffer,
+                          .dtype = buffer.dtype,
+                          .swizzle_bytes = e.draft.shared.at(transfer.tile.buffer).swizzle_bytes};
+  for (const int axis : map_axes(box)) {
+    if (!map.sizes.empty()) map.byte_strides.push_back(buffer.strides[axis] * size_of(buffer.dtype));
+    map.sizes.push_back(buffer.shape[axis]);
+    map.box.push_back(static_cast<std::uint32_t>(sides[axis]));
+  }
+  const Value parameter = e.b.parameter(
+      identifier(buffer.name) + "map", "const __grid_constant__ " + e.b.use(tensor_map_type), std::move(map));
+  return e.maps.emplace(key, parameter).first->second;
+}
+
+// Calls `copy_box` with each box's address in shared memory and its coordinates in the map.
+void for_each_box(Emitter& e, const Transfer& transfer,
+                  const std::function<void(const Value&, const std::vector<Value>&)>& copy_box) {
+  const Shape sides = box_sides(e.draft, transfer), extents = transfer.tile.fixed_extents();
+  std::vector<Expr> counts;
+  for (std::size_t i = 0; i < sides.size(); ++i) counts.emplace_back(extents[i] / sides[i]);
+  const Expr box = e.b.counter("box", static_cast<int>(product(counts).constant_part()));
+  std::vector<Expr> offsets = point_of_group(box, counts, no_axis, 1);
+  for (std::size_t i = 0; i < sides.size(); ++i) offsets[i] *= sides[i];
+  e.b.unroll(box, [&] {
+    const std::vector<Expr> corner = point_in(e, transfer.argument, offsets);
+    std::vector<Value> coordinates;
+    for (const int axis : map_axes(transfer.argument)) coordinates.push_back(e.int32(corner[axis]));
+    const BufferId tile = transfer.tile.buffer;
+    copy_box(infix(e.buffers.at(tile), "+",
+                   e.int32(e.unswizzled_offset(tile, point_in(e, transfer.tile, offsets)))),
+             coordinates);
+  });
+}
+
+Value start_of(Emitter& e, const Box& box) { return e.address(box.buffer, point_in(e, box, {})); }
+
+void call(Emitter& e, DeviceName function, std::vector<Value> arguments = {},
+          const std::vector<Value>& more = {}) {
+  arguments.insert(arguments.end(), more.begin(), more.end());
+  e.b.evaluate(e.b.function(function)(std::move(arguments)));
+}
+
+void when_elected(Emitter& e, const KernelBuilder::Body& body) { e.b.when(e.b.function(elected)({}), body); }
+
+void fetch_by_engine(Emitter& e, const Fetch& fetch, const Expr& turn, const Location& location) {
+  const Value& ring = e.rings[fetch.ring];
+  if (e.draft.rings[fetch.ring].is_released) e.b.evaluate(ring.member("await_release")({e.int32(turn)}));
+  when_elected(e, [&] {
+    const Value full = e.b.constant("full", "Barrier", ring.member("full")({e.int32(turn)}));
+    std::vector<Transfer> transfers;
+    std::int64_t bytes = 0;
+    for (const Copy& copy : fetch.copies)
+      bytes +=
+          bytes_of(e.draft, transfers.emplace_back(plan_transfer(e.draft, e.indices, copy, location)).tile);
+    call(e, barrier_expect, {full, e.int32(bytes)});
+    for (std::size_t i = 0; i < transfers.size(); ++i) {
+      const Transfer& transfer = transfers[i];
+      if (transfer.route == Route::Bulk) {
+        call(e, bulk_load,
+             {start_of(e, transfer.tile), start_of(e, transfer.argument),
+              e.int32(bytes_of(e.draft, transfer.tile)), full});
+        continue;
+      }
+      const Value map = tensor_map(e, fetch.copies[i], transfer);
+      for_each_box(e, transfer, [&](const Value& target, const std::vector<Value>& corner) {
+        call(e, tensor_load, {target, map, full}, corner);
+      });
+    }
+  });
+}
+
+void fetch_by_threads(Emitter& e, const Transfer& transfer) {
+  KernelBuilder& b = e.b;
+  const Buffer& argument = e.draft[transfer.argument.buffer];
+  const Shape shape = transfer.tile.fixed_extents();
+  const std::vector<Expr> extents(shape.begin(), shape.end());
+  const std::int64_t groups = product(extents).constant_part() / transfer.lanes;
+  const Expr step = b.counter("step", static_cast<int>(divide_up(groups, b.threads()))),
+             group = step * b.threads() + b.thread_index();
+  const std::vector<Expr> offsets =
+      point_of_group(group, extents, static_cast<int>(extents.size()) - 1, transfer.lanes);
+  b.unroll(step, [&] {
+    b.when(less(group, groups), [&] {
+      const std::vector<Expr> source = point_in(e, transfer.argument, offsets);
+      Expr inside = 1;
+      for (std::size_t axis = 0; axis < source.size(); ++axis)
+        inside *= within(source[axis], 0, argument.shape[axis]);
+      const int along = transfer.argument.axes.back();
+      const Expr lanes = e.draft.is_multiple(argument.shape[along], transfer.lanes)
+                             ? transfer.lanes
+                             : min(argument.shape[along] - source[along], transfer.lanes);
+      b.evaluate(b.function(copy_async, transfer.lanes)(
+          {e.address(transfer.tile.buffer, point_in(e, transfer.tile, offsets)),
+           e.buffers.at(transfer.argument.buffer), e.offset(transfer.argument.buffer, source),
+           b.condition(inside), e.int32(lanes)}));
+    });
+  });
+}
+
+}  // namespace
+
+void emit_rings(Emitter& e) {
+  std::int64_t start = e.draft.barriers_start;
+  for (const Ring& ring : e.draft.rings) {
+    if (!ring.is_bulk) {
+      e.rings.push_back(word(""));
+      continue;
+    }
+    const Value barriers = e.b.shared_at("barriers", "u64", start, ring.barrier_bytes());
+    e.rings.push_back(e.b.constant("ring", e.b.use(ring_type, ring.stages), braces({barriers})));
+    start += ring.barrier_bytes();
+  }
+  if (start == e.draft.barriers_start) return;
+  e.b.when(less(e.b.thread_index(), 1), [&] {
+    for (std::size_t i = 0; i < e.rings.size(); ++i) {
+      if (e.draft.rings[i].is_bulk)
+        e.b.evaluate(e.rings[i].member("initialise")(
+            {e.int32(e.draft.rings[i].is_released ? e.b.threads() / warp_size : 0)}));
+    }
+    call(e, proxy_fence);
+  });
+  e.b.synchronize();
+}
+
+void emit(Emitter& e, const Fetch& fetch, const Location& location) {
+  const Ring& ring = e.draft.rings[fetch.ring];
+  const auto start = [&] {
+    const std::map<int, Expr> axes = e.axes;
+    const std::map<BufferId, Expr> stages = e.stages;
+    const Expr turn = turn_of(e, fetch.turn);
+    if (fetch.counter) e.axes[counter_axis(*fetch.counter)] = e.index(fetch.iteration);
+    for (const Copy& copy : fetch.copies) e.stages[copy.destination.buffer] = turn % ring.stages;
+    if (ring.is_bulk) {
+      fetch_by_engine(e, fetch, turn, location);
+    } else {
+      for (const Copy& copy : fetch.copies)
+        fetch_by_threads(e, plan_transfer(e.draft, e.indices, copy, location));
+    }
+    e.axes = axes;
+    e.stages = stages;
+  };
+  e.b.when(ring.is_bulk ? less(*e.warp, 1) : 1, [&] {
+    const std::optional<Expr> known = fetch.condition ? e.indices.exactly(fetch.condition) : Expr(1);
+    if (known) return e.b.when(e.bound(*known), start);
+    e.b.when(e.condition(fetch.condition), start);
+  });
+  if (!ring.is_bulk) call(e, vector_commit);
+}
+
+void emit(Emitter& e, const Await& await) {
+  const Ring& ring = e.draft.rings[await.ring];
+  const Expr turn = turn_of(e, await.turn), stage = e.b.define("stage", turn % ring.stages);
+  for (const BufferId tile : await.tiles) e.stages[tile] = stage;
+  if (ring.is_bulk) return e.b.evaluate(e.rings[await.ring].member("await")({e.int32(turn)}));
+  e.b.evaluate(e.b.function(vector_wait, ring.stages - 2)({}));
+  if (e.draft.device.has_bulk_copy) call(e, proxy_fence);
+  e.b.synchronize();
+}
+
+void emit(Emitter& e, const Release& release) {
+  e.b.evaluate(e.rings[release.ring].member("release")({e.int32(turn_of(e, release.turn))}));
+}
+
+void emit(Emitter& e, const Send& send, const Location& location) {
+  const Transfer transfer = plan_transfer(e.draft, e.indices, send.copy, location);
+  e.b.when(less(*e.warp, 1), [&] {
+    when_elected(e, [&] {
+      if (transfer.route == Route::Bulk) {
+        call(e, bulk_store,
+             {start_of(e, transfer.argument), start_of(e, transfer.tile),
+              e.int32(bytes_of(e.draft, transfer.tile))});
+      } else {
+        const Value map = tensor_map(e, send.copy, transfer);
+        for_each_box(e, transfer, [&](const Value& source, const std::vector<Value>& corner) {
+          call(e, tensor_store, {map, source}, corner);
+        });
+      }
+      call(e, bulk_commit);
+      call(e, send.repeats ? bulk_wait : bulk_wait_read);  // A later turn may write the same place.
+    });
+  });
+}
+
+}  // namespace warpweld::tile

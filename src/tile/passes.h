@@ -1,0 +1,45 @@
+// The passes of the lowering, in their order. Each leaves a function that means the same.
+#pragma once
+
+#include "tile/draft.h"
+
+namespace warpweld::tile {
+
+// Loops count from 0 in steps of 1, index arithmetic stands where it is used, and Parallel loops do not nest.
+void normalise(Draft& draft);
+
+// A copy or fill that each thread makes for itself becomes its own loop.
+void expand_private_copies(Draft& draft);
+
+// 32 bits, unless an argument or an index needs more.
+void choose_index_width(Draft& draft);
+
+// A Gemm becomes a Product, whose fragments get their layouts, or else loops.
+void choose_products(Draft& draft);
+
+// The copies into a Pipelined loop's tiles start some iterations ahead.
+void pipeline_loops(Draft& draft);
+
+// Narrow results of a Product leave through shared memory, if that is free by then, and so in whole rows.
+void stage_results(Draft& draft);
+
+// Other copies go to the copy engine where it can take them.
+void use_copy_engine(Draft& draft);
+
+// What remains of the operations on tiles becomes Parallel loops and Folds.
+void expand_tile_operations(Draft& draft);
+
+// Fragments and the loops over them get layouts. Where those conflict, values pass through shared memory.
+void infer_layouts(Draft& draft);
+
+// What a block does once is left to its first thread.
+void single_out_effects(Draft& draft);
+
+// Shared buffers get panels, swizzles and addresses. Those that are not in use together share memory.
+void place_shared_buffers(Draft& draft);
+
+void insert_barriers(Draft& draft);
+
+KernelSource emit_kernel(Draft& draft);
+
+}  // namespace warpweld::tile

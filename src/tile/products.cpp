@@ -1,0 +1,288 @@
+// Decides how each matrix product is computed: by warpgroups, by warps, or by ordinary arithmetic.
+#include <algorithm>
+
+#include "tile/expand.h"
+#include "tile/passes.h"
+#include "tile/terms.h"
+#include "tile/transfers.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+// One mma.sync, and one warp's part of a wgmma.
+constexpr std::int64_t warp_rows = 16, least_columns = 8, step_depth = 16;
+constexpr int warpgroup_warps = 4;
+constexpr std::int64_t most_warpgroup_columns = 256;
+
+struct Sizes {
+  std::int64_t m, n, k;
+};
+
+// The layout that device/mma.cuh describes. Warps that lie below each other take turns at 16 rows.
+Layout accumulator_layout(int threads, const Sizes& sizes,
+                          const std::function<bool(std::int64_t, std::int64_t)>& goes_down) {
+  Layout layout = copies_in(threads);
+  const Digit lane[lane_digits] = {{2, 1, 2}, {2, 1, 4}, {2, 0, 1}, {2, 0, 2}, {2, 0, 4}};
+  std::ranges::copy(lane, layout.thread.begin());
+  std::int64_t rows = warp_rows, columns = sizes.n;  // Of all warps together, and of each.
+  std::vector<Digit*> across;
+  for (Digit& digit : std::span(layout.thread).subspan(lane_digits)) {
+    const bool fits_down = sizes.m / rows % digit.base == 0,
+               fits_across = columns / least_columns % digit.base == 0;
+    if (fits_down && (!fits_across || goes_down(rows, columns))) {
+      digit = {digit.base, 0, rows};
+      rows *= digit.base;
+    } else if (fits_across) {
+      columns /= digit.base;
+      across.push_back(&digit);
+    }
+  }
+  for (std::int64_t weight = columns; Digit* digit : across) {
+    *digit = {digit->base, 1, weight};
+    weight *= digit->base;
+  }
+  layout.slot = {{2, 1, 1}, {2, 0, 8}};
+  add_slots(layout, 1, least_columns, columns / least_columns);
+  add_slots(layout, 0, rows, sizes.m / rows);
+  return layout;
+}
+
+std::int64_t columns_per_warp(const Layout& accumulator) {
+  std::int64_t columns = 4;
+  for (const Digit& digit : accumulator.slot) columns *= digit.axis == 1 ? digit.base : 1;
+  return columns;
+}
+
+// The same rows, each with the whole depth.
+Layout left_operand_layout(const Layout& accumulator, std::int64_t depth) {
+  Layout layout{accumulator.thread, {{2, 1, 1}, {2, 0, 8}}};
+  for (Digit& digit : std::span(layout.thread).subspan(lane_digits)) {
+    if (digit.axis == 1) digit = {digit.base};
+  }
+  add_slots(layout, 1, least_columns, depth / least_columns);
+  std::ranges::copy_if(std::span(accumulator.slot).subspan(2), std::back_inserter(layout.slot),
+                       [](const Digit& digit) { return digit.axis == 0; });
+  return layout;
+}
+
+// Takes a zero fill of the accumulator out of the statements before a product.
+bool take_clearing(const Draft& draft, Block& before, BufferId accumulator) {
+  const auto last = std::find_if(before.rbegin(), before.rend(), [&](const Statement& statement) {
+    return touches(alone(statement), accumulator) || jumps_out(alone(statement));
+  });
+  const Fill* fill = last == before.rend() ? nullptr : as<Fill>(*last);
+  if (fill == nullptr || fill->destination.buffer != accumulator ||
+      !is_whole(draft.function, fill->destination) || fill->value->kind != TermKind::Constant ||
+      !std::visit([](auto x) { return x == 0; }, fill->value->value)) {
+    return false;
+  }
+  before.erase(std::next(last).base());
+  return true;
+}
+
+void find_lone_accesses(const Block& block, std::vector<BufferId>& found) {
+  for (const Statement& statement : block) {
+    if (is<Parallel>(statement)) continue;
+    for (const Access& access : own_accesses(statement)) {
+      if (access.indices != nullptr) found.push_back(access.buffer);
+    }
+    for (const Block* inner : blocks_of(statement)) find_lone_accesses(*inner, found);
+  }
+}
+
+class Products {
+ public:
+  explicit Products(Draft& draft) : draft_(draft), indices_(draft) {
+    find_lone_accesses(draft.function.body, accessed_alone_);
+    keeps_rows_whole_ = any_statement(draft.function.body, [&](const Statement& statement) {
+      return is<Gemm>(statement) && draft[as<Gemm>(statement)->a.buffer].scope == Scope::Fragment;
+    });
+  }
+
+  void replace(Gemm gemm, const Location& location, Block& out) {
+    location_ = location;
+    const Shape c = matrix_of(gemm.c).fixed_extents();
+    const Sizes sizes{c[0], c[1], matrix_of(gemm.a).fixed_extents()[gemm.transpose_a ? 0 : 1]};
+    if (fixed_value(gemm.clear) == 0) gemm.clear = {};
+    const DType element = draft_[gemm.a.buffer].dtype;
+    if (is_narrow_float(element) && draft_[gemm.b.buffer].dtype == element &&
+        computed_as(draft_[gemm.c.buffer].dtype) == DType::Float32 && draft_.has_whole_warps() &&
+        sizes.m % warp_rows == 0 && sizes.n % least_columns == 0 && sizes.k % step_depth == 0) {
+      use_matrix_units(std::move(gemm), sizes, out);
+    } else {
+      use_arithmetic(std::move(gemm), sizes, out);
+    }
+  }
+
+ private:
+  // Gives a region a new buffer that has the same values.
+  void move_to(Scope scope, DType dtype, Region& region, Block& out) {
+    const Box box = matrix_of(region);
+    const BufferId moved =
+        draft_.add_buffer(draft_[box.buffer].name, scope, dtype, box.fixed_extents(), location_);
+    out.push_back({Copy{region, draft_.whole(moved)}, location_});
+    region = draft_.whole(moved);
+  }
+
+  bool starts_on(const Region& region, std::int64_t rows, std::int64_t columns) {
+    const std::size_t last = region.slices.size() - 1;
+    return draft_.is_multiple(indices_.of(region.slices[last - 1].begin), rows) &&
+           draft_.is_multiple(indices_.of(region.slices[last].begin), columns);
+  }
+
+  // The matrix units read rows of eight elements.
+  void share(Region& region, Block& out) {
+    const Buffer buffer = draft_[region.buffer];
+    const bool is_readable = buffer.scope == Scope::Shared &&
+                             matrix_of(region).axes.front() + 2 == std::ssize(buffer.shape) &&
+                             draft_.is_multiple(buffer.shape.back(), 8) && starts_on(region, 1, 8);
+    if (!is_readable) move_to(Scope::Shared, buffer.dtype, region, out);
+  }
+
+  // `width` is that of a warpgroup's part of the operand, if that is not summed along its rows.
+  bool has_descriptor(const Region& region, bool is_summed_along_rows, std::int64_t width) {
+    const std::int64_t panel = widest_swizzle(draft_, region.buffer) / size_of(DType::Float16);
+    if (panel == 0) return false;
+    if (is_summed_along_rows) return starts_on(region, 8, step_depth);
+    const bool is_split = width != matrix_of(region).fixed_extents().back();
+    return starts_on(region, 8, panel) && (!is_split || width % panel == 0 || panel % width == 0);
+  }
+
+  std::optional<Layout> layout_for_warpgroups(const Gemm& gemm, const Sizes& sizes) {
+    constexpr std::int64_t group_rows = warpgroup_warps * warp_rows;
+    if (!draft_.device.has_wgmma || draft_.threads() % (warpgroup_warps * warp_size) != 0 ||
+        sizes.m % group_rows != 0)
+      return {};
+    Layout layout = accumulator_layout(draft_.threads(), sizes, [&](std::int64_t rows, std::int64_t columns) {
+      return rows < group_rows || columns <= most_warpgroup_columns;
+    });
+    const std::int64_t columns = columns_per_warp(layout);
+    const bool fits =
+        columns <= most_warpgroup_columns && has_descriptor(gemm.b, gemm.transpose_b, columns) &&
+        (!draft_.in_memory(gemm.a.buffer) || has_descriptor(gemm.a, !gemm.transpose_a, group_rows));
+    return fits ? std::optional(std::move(layout)) : std::nullopt;
+  }
+
+  Layout layout_for_warps(WarpPolicy policy, const Sizes& sizes) const {
+    return accumulator_layout(draft_.threads(), sizes, [&](std::int64_t rows, std::int64_t columns) {
+      if (policy == WarpPolicy::Square && !keeps_rows_whole_) return sizes.m * warp_rows / rows >= columns;
+      return policy != WarpPolicy::FullColumn;
+    });
+  }
+
+  // Whether the region is a fragment that has this layout, or now gets it.
+  bool claim(const Region& region, const Layout& layout) {
+    const Buffer& buffer = draft_[region.buffer];
+    return buffer.scope == Scope::Fragment && buffer.shape.size() == 2 && is_whole(draft_.function, region) &&
+           std::ranges::count(accessed_alone_, region.buffer) == 0 &&
+           draft_.layouts.emplace(region.buffer, layout).first->second == layout;
+  }
+
+  void use_matrix_units(Gemm gemm, const Sizes& sizes, Block& out) {
+    const bool a_in_registers = draft_[gemm.a.buffer].scope == Scope::Fragment && !gemm.transpose_a;
+    if (!a_in_registers) share(gemm.a, out);
+    share(gemm.b, out);
+    const std::optional<Layout> by_warpgroups = layout_for_warpgroups(gemm, sizes);
+    const Layout layout = by_warpgroups ? *by_warpgroups : layout_for_warps(gemm.policy, sizes);
+    if (const Layout left = left_operand_layout(layout, sizes.k); a_in_registers && !claim(gemm.a, left)) {
+      move_to(Scope::Fragment, draft_[gemm.a.buffer].dtype, gemm.a, out);
+      claim(gemm.a, left);
+    }
+    const Region result = gemm.c;
+    if (!claim(gemm.c, layout)) {
+      move_to(Scope::Fragment, DType::Float32, gemm.c, out);
+      claim(gemm.c, layout);
+    } else if (!gemm.clear && take_clearing(draft_, out, gemm.c.buffer)) {
+      gemm.clear = constant(std::int64_t{1}, DType::Bool);
+    }
+    out.push_back({Product{gemm, by_warpgroups.has_value()}, location_});
+    if (gemm.c.buffer != result.buffer) out.push_back({Copy{gemm.c, result}, location_});
+  }
+
+  // A sum of outer products, so that each loaded value serves a row or a column of a thread's results.
+  void use_arithmetic(Gemm gemm, const Sizes& sizes, Block& out) {
+    for (Region* operand : {&gemm.a, &gemm.b}) {
+      if (draft_[operand->buffer].scope != Scope::Shared)
+        move_to(Scope::Shared, draft_[operand->buffer].dtype, *operand, out);
+    }
+    const Region result = gemm.c;
+    const DType dtype = draft_[result.buffer].dtype;
+    if (draft_[result.buffer].scope != Scope::Fragment || is_narrow_float(dtype))
+      move_to(Scope::Fragment, computed_as(dtype), gemm.c, out);
+    if (gemm.clear) out.push_back({If{gemm.clear, {{Fill{gemm.c, size(0)}, location_}}}, location_});
+
+    const VariableId step = draft_.add_variable("k");
+    const auto element = [&](const Region& region, bool is_transposed, std::vector<Term> offsets) {
+      if (is_transposed) std::swap(offsets[0], offsets[1]);
+      return draft_.load(region.buffer, matrix_of(region).at(offsets));
+    };
+    const Statement update =
+        parallel_loop(draft_, {size(sizes.m), size(sizes.n)}, location_, [&](const std::vector<Term>& at) {
+          const Term a = element(gemm.a, gemm.transpose_a, {at[0], draft_.read(step)});
+          const Term b = element(gemm.b, gemm.transpose_b, {draft_.read(step), at[1]}),
+                     c = element(gemm.c, false, at);
+          const Term sum =
+              is_float(dtype)
+                  ? tile::apply(ScalarOp::Fma, {a, b, c})
+                  : tile::apply(ScalarOp::Add,
+                                {tile::apply(ScalarOp::Mul, {cast(a, std::max(a->dtype, dtype)), b}), c});
+          return Statement{Store{gemm.c.buffer, c->operands, sum}, location_};
+        });
+    out.push_back({For{step, size(0), size(sizes.k), size(1), LoopKind::Serial, 0, {update}}, location_});
+    if (gemm.c.buffer != result.buffer) out.push_back({Copy{gemm.c, result}, location_});
+  }
+
+  Draft& draft_;
+  Indices indices_;
+  std::vector<BufferId> accessed_alone_;  // By single elements, outside any Parallel.
+  bool keeps_rows_whole_ = false;         // Then a result can be the next product's operand where it lies.
+  Location location_;
+};
+
+std::int64_t bytes_free_after(const Draft& draft, std::size_t position) {
+  const Statements body = draft.function.body;
+  std::int64_t bytes = 0;
+  for (std::size_t index = 0; index < draft.function.buffers.size(); ++index) {
+    const auto id = static_cast<BufferId>(index);
+    if (draft[id].scope != Scope::Shared || !touches(body.first(position), id) ||
+        touches(body.subspan(position), id))
+      continue;
+    bytes +=
+        draft.elements(id) * size_of(draft[id].dtype) * (draft.stages.contains(id) ? draft.stages.at(id) : 1);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void choose_products(Draft& draft) {
+  Products products(draft);
+  rewrite(draft.function.body, [&](Statement statement, Block& out) {
+    if (const auto* gemm = as<Gemm>(statement)) return products.replace(*gemm, statement.location, out);
+    out.push_back(std::move(statement));
+  });
+}
+
+void stage_results(Draft& draft) {
+  Block& body = draft.function.body;
+  for (std::size_t position = 0; position < body.size(); ++position) {
+    auto* copy = as<Copy>(body[position]);
+    if (copy == nullptr || copy->atomic || !draft.layouts.contains(copy->source.buffer) ||
+        !is_whole(draft.function, copy->source))
+      continue;
+    const Region result = copy->source;
+    const Buffer target = draft[copy->destination.buffer];
+    if (target.scope != Scope::Global || size_of(target.dtype) > 2 ||
+        draft.elements(result.buffer) * size_of(target.dtype) > bytes_free_after(draft, position)) {
+      continue;
+    }
+    const Location location = body[position].location;
+    copy->source = draft.whole(
+        draft.add_buffer("result", Scope::Shared, target.dtype, draft.shape(result.buffer), location));
+    body.insert(body.begin() + static_cast<std::ptrdiff_t>(position), {Copy{result, copy->source}, location});
+  }
+}
+
+}  // namespace warpweld::tile

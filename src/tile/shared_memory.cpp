@@ -1,0 +1,138 @@
+// Lays shared buffers out, and finds them room.
+#include <algorithm>
+#include <set>
+
+#include "base/integers.h"
+#include "base/text.h"
+#include "tile/passes.h"
+#include "tile/runs.h"
+#include "tile/transfers.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr std::int64_t swizzle_period = 1024;
+constexpr int phase_digits = 3;  // Eight lanes with 16 bytes each cover all banks.
+
+// Whether the threads that access memory together may be in different rows.
+bool goes_down_columns(const Draft& draft, Indices& indices, const Parallel& loop, const Access& access) {
+  std::vector<int> axes;
+  if (!loop.layout) axes.push_back(grain_of(draft, indices, loop).axis);
+  for (int i = 0;
+       loop.layout && i < std::min<int>(phase_digits, static_cast<int>(loop.layout->thread.size())); ++i)
+    axes.push_back(loop.layout->thread[i].axis);
+  const Term& row = (*access.indices)[access.indices->size() - 2];
+  return std::ranges::any_of(axes,
+                             [&](int axis) { return axis != no_axis && reads(row, loop.counters[axis]); });
+}
+
+struct Demands {
+  std::set<BufferId> swizzled, copied_by_engine;
+};
+
+Demands find_demands(const Draft& draft) {
+  Demands demands;
+  Indices indices(draft);
+  for_each_statement(draft.function.body, [&](const Statement& statement) {
+    if (const auto* product = as<Product>(statement))
+      demands.swizzled.insert({product->gemm.a.buffer, product->gemm.b.buffer});
+    if (const auto* send = as<Send>(statement)) demands.copied_by_engine.insert(send->copy.source.buffer);
+    if (const auto* await = as<Await>(statement); await != nullptr && draft.rings[await->ring].is_bulk)
+      demands.copied_by_engine.insert(await->tiles.begin(), await->tiles.end());
+    if (!is<Parallel>(statement)) return;
+    const Parallel& loop = *as<Parallel>(statement);
+    for (const Access& access : accesses(loop.body)) {
+      if (draft[access.buffer].scope == Scope::Shared && widest_swizzle(draft, access.buffer) != 0 &&
+          goes_down_columns(draft, indices, loop, access))
+        demands.swizzled.insert(access.buffer);
+    }
+  });
+  return demands;
+}
+
+std::int64_t alignment_of(const SharedLayout& layout) {
+  return layout.swizzle_bytes != 0 ? swizzle_period : box_alignment;
+}
+
+SharedLayout lay_out(const Draft& draft, BufferId id, const Demands& demands) {
+  const Shape shape = draft.shape(id);
+  const DType dtype = draft[id].dtype;
+  SharedLayout layout;
+  if (shape.size() > 1) layout.rows = shape[shape.size() - 2];
+  if (!shape.empty()) layout.columns = layout.panel_columns = shape.back();
+  if (demands.swizzled.contains(id)) layout.swizzle_bytes = widest_swizzle(draft, id);
+
+  const bool is_boxed = demands.copied_by_engine.contains(id);
+  if (layout.swizzle_bytes != 0) {
+    layout.panel_columns = layout.swizzle_bytes / size_of(dtype);
+  } else if (is_boxed && layout.rows > 1) {
+    layout.panel_columns = box_columns(layout.columns, dtype);
+  }
+  layout.panel_elements =
+      round_up(layout.rows * layout.panel_columns, is_boxed ? box_alignment / size_of(dtype) : 1);
+  const std::int64_t panels = draft.elements(id) / (layout.rows * layout.panel_columns);
+  layout.stage_elements = round_up(panels * layout.panel_elements, alignment_of(layout) / size_of(dtype));
+  layout.bytes =
+      layout.stage_elements * size_of(dtype) * (draft.stages.contains(id) ? draft.stages.at(id) : 1);
+  return layout;
+}
+
+// From a buffer's first use to its last, counted in the function's outermost statements.
+using Lifetimes = std::map<BufferId, std::pair<int, int>>;
+
+Lifetimes find_lifetimes(const Draft& draft) {
+  Lifetimes lifetimes;
+  for (int time = 0; const Statement& statement : draft.function.body) {
+    for (const Access& access : accesses(alone(statement))) {
+      if (draft[access.buffer].scope == Scope::Shared)
+        lifetimes.try_emplace(access.buffer, time, time).first->second.second = time;
+    }
+    ++time;
+  }
+  return lifetimes;
+}
+
+[[noreturn]] void refuse(const Draft& draft, const std::vector<BufferId>& by_size, std::int64_t bytes) {
+  const auto show = [&](BufferId id) {
+    const bool has_stages = draft.stages.contains(id) && draft.stages.at(id) > 1;
+    return concat("'", draft[id].name, "' takes ", draft.shared.at(id).bytes,
+                  has_stages ? concat(" in ", draft.stages.at(id), " stages") : "");
+  };
+  fail(draft[by_size.front()].location,
+       concat("the kernel needs ", bytes, " bytes of shared memory, and a block of this GPU has ",
+              draft.device.shared_bytes_per_block, ": ", join(by_size, ", ", show),
+              ". Use smaller tiles or fewer stages."));
+}
+
+}  // namespace
+
+void place_shared_buffers(Draft& draft) {
+  const Demands demands = find_demands(draft);
+  const Lifetimes lifetimes = find_lifetimes(draft);
+  std::vector<BufferId> by_size;
+  for (const auto& [id, lifetime] : lifetimes) {
+    draft.shared.emplace(id, lay_out(draft, id, demands));
+    by_size.push_back(id);
+  }
+  std::ranges::stable_sort(by_size, std::greater(), [&](BufferId id) { return draft.shared.at(id).bytes; });
+
+  std::int64_t end = 0;
+  for (auto next = by_size.begin(); next != by_size.end(); ++next) {
+    SharedLayout& layout = draft.shared.at(*next);
+    const auto is_in_the_way = [&](BufferId placed) {
+      const auto &a = lifetimes.at(placed), &b = lifetimes.at(*next);
+      return a.first <= b.second && b.first <= a.second && draft.may_overlap(placed, *next);
+    };
+    for (auto other = by_size.begin(); (other = std::find_if(by_size.begin(), next, is_in_the_way)) != next;)
+      layout.start =
+          round_up(draft.shared.at(*other).start + draft.shared.at(*other).bytes, alignment_of(layout));
+    end = std::max(end, layout.start + layout.bytes);
+  }
+  draft.barriers_start = end;
+  for (const Ring& ring : draft.rings) end += ring.barrier_bytes();
+  if (round_up(end, box_alignment) > draft.device.shared_bytes_per_block) refuse(draft, by_size, end);
+}
+
+}  // namespace warpweld::tile

@@ -1,0 +1,234 @@
+// Finds what is wrong with a tile function on any device and in any call.
+#include <algorithm>
+
+#include "base/overloaded.h"
+#include "base/text.h"
+#include "tile/divergence.h"
+#include "tile/lower.h"
+#include "tile/regions.h"
+#include "tile/terms.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+constexpr int most_threads = 1024;
+constexpr std::int64_t most_tile_elements = 1 << 24;
+
+void check_buffer(const Buffer& buffer) {
+  if (buffer.scope == Scope::Global) return;
+  std::int64_t elements = 1;
+  for (const Expr& extent : buffer.shape) {
+    const std::int64_t fixed = extent.as_constant().value_or(0);
+    if (fixed < 1)
+      fail(buffer.location, concat("the extents of '", buffer.name, "' must be positive constants."));
+    if (fixed > most_tile_elements / elements)
+      fail(buffer.location,
+           concat("'", buffer.name, "' is too large for a block's registers or shared memory."));
+    elements *= fixed;
+  }
+}
+
+void check_launch(const Function& function) {
+  std::int64_t threads = 1;
+  for (const int extent : function.threads) threads *= std::clamp(extent, 0, most_threads + 1);
+  if (threads < 1 || threads > most_threads)
+    fail(function.location,
+         concat("a block has 1 to ", most_threads, " threads, not ", join(function.threads, " x "), "."));
+  if (function.grid.empty() || function.grid.size() > 3)
+    fail(function.location, "a grid has one to three extents.");
+  for (const Term& extent : function.grid) {
+    if (!as_expr(extent))
+      fail(function.location,
+           "a grid's extents must be integer arithmetic on constants, sizes and integer arguments.");
+  }
+}
+
+// Checks one statement.
+class Checker {
+ public:
+  Checker(const Function& function, const Location& location) : function_(function), location_(location) {}
+
+  void operator()(const Atomic& s) const { check_atomic(s.combiner, s.buffer); }
+
+  void operator()(const For& s) const {
+    require(!is_float(s.begin->dtype) && !is_float(s.end->dtype) && !is_float(s.step->dtype),
+            "a loop's bounds must be integers.");
+    require(fixed_value(s.step) != 0, "a loop's step cannot be zero.");
+    require(s.stages >= 0, "num_stages cannot be negative.");
+  }
+
+  void operator()(const Parallel& s) const {
+    for (const Term& extent : s.extents)
+      require(!is_float(extent->dtype), "a loop's bounds must be integers.");
+    require(!jumps_out(s.body),
+            "the iterations of T.Parallel have no order, so it cannot break or continue.");
+    require(!contains<Synchronize>(s.body), "threads cannot synchronise inside T.Parallel.");
+    check_updates(s);
+  }
+
+  void operator()(const Copy& s) const {
+    const Match both = match(function_, s.source, s.destination, location_);
+    check_inside(both.source);
+    check_inside(both.destination);
+    if (s.atomic) check_atomic(*s.atomic, s.destination.buffer);
+  }
+
+  void operator()(const Fill& s) const { check_inside(box_of(s.destination)); }
+
+  void operator()(const Reduce& s) const {
+    Region rest = s.source;
+    rest.slices[checked_axis(s.axis, s.source)].end = {};
+    check_tile(box_of(s.source));
+    check_tile(match(function_, rest, s.destination, location_).destination);
+    const bool takes_bits = s.combiner >= Combiner::And;
+    require(!takes_bits || !(is_float(function_[s.source.buffer].dtype) ||
+                             is_float(function_[s.destination.buffer].dtype)),
+            "a bitwise reduction takes integers or booleans.");
+  }
+
+  void operator()(const CumulativeSum& s) const {
+    checked_axis(s.axis, s.source);
+    const Match both = match(function_, s.source, s.destination, location_);
+    check_tile(both.source);
+    check_tile(both.destination);
+  }
+
+  void operator()(const Gemm& s) const {
+    const Box a = matrix_of(s.a), b = matrix_of(s.b), c = matrix_of(s.c);
+    for (const Box* box : {&a, &b, &c}) {
+      require(box->axes.size() == 2, "T.gemm takes matrices, not ", describe(function_, *box), ".");
+      check_tile(*box);
+    }
+    const auto extent = [](const Box& box, bool second) { return fixed_value(box.extents[second ? 1 : 0]); };
+    require(extent(a, !s.transpose_a) == extent(b, s.transpose_b) &&
+                extent(a, s.transpose_a) == extent(c, false) && extent(b, !s.transpose_b) == extent(c, true),
+            "T.gemm cannot multiply ", describe(function_, a), s.transpose_a ? ", transposed," : "", " by ",
+            describe(function_, b), s.transpose_b ? ", transposed," : "", " into ", describe(function_, c),
+            ".");
+    require(s.c.buffer != s.a.buffer && s.c.buffer != s.b.buffer,
+            "T.gemm cannot add to one of its own operands.");
+  }
+
+  void operator()(const auto&) const {}
+
+  // Only arguments are guarded.
+  void check_index(BufferId id, std::size_t axis, const Term& index) const {
+    const Buffer& buffer = function_[id];
+    const auto fixed = as_expr(index).value_or(0).as_constant();
+    if (buffer.scope == Scope::Global || !fixed) return;
+    require(*fixed >= 0 && *fixed < buffer.shape[axis].constant_part(), "index ", *fixed, " is outside axis ",
+            axis, " of '", buffer.name, "', which has ", buffer.shape[axis], " elements.");
+  }
+
+ private:
+  template <class... Parts>
+  void require(bool holds, const Parts&... message) const {
+    if (!holds) fail(location_, concat(message...));
+  }
+
+  int checked_axis(int axis, const Region& region) const {
+    const int rank = static_cast<int>(region.slices.size());
+    require(axis >= -rank && axis < rank, "'", function_[region.buffer].name, "' has no axis ", axis, ".");
+    return axis < 0 ? axis + rank : axis;
+  }
+
+  void check_inside(const Box& box) const {
+    std::vector<Term> last;
+    for (const Term& extent : box.extents) {
+      require(fixed_value(extent).value_or(1) >= 1, "a slice of '", function_[box.buffer].name,
+              "' is empty.");
+      last.push_back(size(fixed_value(extent).value_or(1) - 1));
+    }
+    for (const std::vector<Term>& point : {box.corner, box.at(last)}) {
+      for (std::size_t axis = 0; axis < point.size(); ++axis) check_index(box.buffer, axis, point[axis]);
+    }
+  }
+
+  void check_tile(const Box& box) const {
+    const Buffer& buffer = function_[box.buffer];
+    require(box.is_fixed(), "this needs a slice of '", buffer.name, "' with constant extents.");
+    require(buffer.scope != Scope::Local, "'", buffer.name,
+            "' belongs to one thread, but this works on a tile of the ",
+            "whole block. Allocate it with T.alloc_fragment.");
+    check_inside(box);
+  }
+
+  void check_atomic(Combiner combiner, BufferId id) const {
+    const Buffer& buffer = function_[id];
+    require(combiner <= Combiner::Min, "an atomic operation is a sum, a maximum or a minimum.");
+    require(buffer.scope <= Scope::Shared, "'", buffer.name,
+            "' is in registers, and atomics need an argument or shared memory.");
+    require(size_of(buffer.dtype) > 1, "there are no atomics on ", buffer.dtype, ".");
+  }
+
+  // As in `total[i] += x[i, j]`.
+  void check_updates(const Parallel& loop) const {
+    for (const Statement& statement : loop.body) {
+      const auto* store = as<Store>(statement);
+      if (store == nullptr || function_[store->buffer].scope == Scope::Local) continue;
+      const bool updates = any_part(store->value, [&](const Term& part) {
+        return part->kind == TermKind::Load && buffer_of(part) == store->buffer &&
+               std::ranges::equal(part->operands, store->indices, same);
+      });
+      for (std::size_t i = 0; updates && i < loop.counters.size(); ++i) {
+        if (fixed_value(loop.extents[i]) == 1 || may_depend(store->indices, loop, loop.counters[i])) continue;
+        fail(statement.location,
+             concat("layouts conflict: T.Parallel deals the values of '", function_[loop.counters[i]].name,
+                    "' to different threads, but they all update one element of '",
+                    function_[store->buffer].name, "'. Use a reduction, an atomic, or a serial loop."));
+      }
+    }
+  }
+
+  static bool may_depend(const std::vector<Term>& indices, const Parallel& loop, VariableId counter) {
+    const auto is_bound_inside = [&](const Term& part) {
+      if (part->kind == TermKind::Load || part->kind == TermKind::ThreadIndex) return true;
+      return part->kind == TermKind::Variable && any_statement(loop.body, [&](const Statement& statement) {
+               return is<Atomic>(statement) ||
+                      (is<Let>(statement) && as<Let>(statement)->variable == variable_of(part));
+             });
+    };
+    return std::ranges::any_of(indices, [&](const Term& index) {
+      return reads(index, counter) || any_part(index, is_bound_inside);
+    });
+  }
+
+  const Function& function_;
+  const Location& location_;
+};
+
+// `in_loop` is set inside a Parallel, where another is only a loop.
+void check_teamwork(const Divergence& divergence, const Block& block, bool is_split, bool in_loop) {
+  for (const Statement& statement : block) {
+    const bool needs_all =
+        is<Gemm, Reduce, CumulativeSum>(statement) || (is<Parallel>(statement) && !in_loop);
+    if (needs_all && (is_split || divergence.varies(statement))) {
+      fail(statement.location, concat("all the block's threads work on this together, so it cannot ",
+                                      in_loop ? "stand inside T.Parallel." : "depend on a thread index."));
+    }
+    for (const Block* inner : blocks_of(statement))
+      check_teamwork(divergence, *inner, is_split || divergence.splits(statement),
+                     in_loop || is<Parallel>(statement));
+  }
+}
+
+}  // namespace
+
+void verify(const Function& function) {
+  check_launch(function);
+  std::ranges::for_each(function.buffers, check_buffer);
+  for_each_statement(function.body, [&](const Statement& statement) {
+    const Checker checker(function, statement.location);
+    std::visit(checker, statement.action);
+    for (const Access& access : own_accesses(statement)) {
+      for (std::size_t axis = 0;
+           access.indices != nullptr && access.writes() && axis < access.indices->size(); ++axis)
+        checker.check_index(access.buffer, axis, (*access.indices)[axis]);
+    }
+  });
+  check_teamwork(Divergence(function), function.body, false, false);
+}
+
+}  // namespace warpweld::tile

@@ -1,0 +1,233 @@
+#include "tile/walk.h"
+
+#include <algorithm>
+
+#include "base/overloaded.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+class TermList {
+ public:
+  std::vector<Term*> terms;
+
+  template <class... Parts>
+  void add(Parts&... parts) {
+    (add_one(parts), ...);
+  }
+
+ private:
+  void add_one(Term& term) {
+    if (term) terms.push_back(&term);
+  }
+  void add_one(Slice& slice) { add(slice.begin, slice.end); }
+  void add_one(Region& region) { add(region.slices); }
+  void add_one(Copy& copy) { add(copy.source, copy.destination); }
+  void add_one(Gemm& gemm) { add(gemm.a, gemm.b, gemm.c, gemm.clear); }
+  template <class Part>
+  void add_one(std::vector<Part>& parts) {
+    for (Part& part : parts) add_one(part);
+  }
+};
+
+void add_loads(const Term& term, std::vector<Access>& found) {
+  for (const Term& operand : term->operands) add_loads(operand, found);
+  if (term->kind == TermKind::Load) found.push_back({buffer_of(term), Access::Kind::Read, &term->operands});
+}
+
+}  // namespace
+
+bool same(const Term& a, const Term& b) {
+  return a == b ||
+         (a->kind == b->kind && a->dtype == b->dtype && a->op == b->op && a->id == b->id &&
+          a->value == b->value && a->size == b->size && std::ranges::equal(a->operands, b->operands, same));
+}
+
+bool any_part(const Term& term, const std::function<bool(const Term&)>& holds) {
+  return holds(term) ||
+         std::ranges::any_of(term->operands, [&](const Term& part) { return any_part(part, holds); });
+}
+
+bool has_part(const Term& term, TermKind kind) {
+  return any_part(term, [&](const Term& part) { return part->kind == kind; });
+}
+
+bool reads(const Term& term, VariableId variable) {
+  return any_part(term, [&](const Term& part) {
+    return part->kind == TermKind::Variable && variable_of(part) == variable;
+  });
+}
+
+Term transform(const Term& term, const TermChange& change) {
+  std::vector<Term> operands = term->operands;
+  for (Term& operand : operands) operand = transform(operand, change);
+  if (operands == term->operands) return change(term);
+  TermNode node = *term;
+  node.operands = std::move(operands);
+  return change(std::make_shared<const TermNode>(std::move(node)));
+}
+
+std::vector<Block*> blocks_of(Statement& statement) {
+  if (auto* branch = as<If>(statement)) return {&branch->then, &branch->otherwise};
+  return std::visit(
+      [](auto& action) -> std::vector<Block*> {
+        if constexpr (requires { action.body; }) return {&action.body};
+        return {};
+      },
+      statement.action);
+}
+
+std::vector<const Block*> blocks_of(const Statement& statement) {
+  const std::vector<Block*> blocks = blocks_of(const_cast<Statement&>(statement));
+  return {blocks.begin(), blocks.end()};
+}
+
+std::vector<Term*> terms_of(Statement& statement) {
+  TermList list;
+  std::visit(Overloaded{
+                 [&](Let& s) { list.add(s.value); },
+                 [&](Store& s) { list.add(s.indices, s.value); },
+                 [&](Atomic& s) { list.add(s.indices, s.value); },
+                 [&](For& s) { list.add(s.begin, s.end, s.step); },
+                 [&](Parallel& s) { list.add(s.extents); },
+                 [&](If& s) { list.add(s.condition); },
+                 [&](While& s) { list.add(s.condition); },
+                 [&](Copy& s) { list.add(s); },
+                 [&](Fill& s) { list.add(s.destination, s.value); },
+                 [&](Reduce& s) { list.add(s.source, s.destination); },
+                 [&](CumulativeSum& s) { list.add(s.source, s.destination); },
+                 [&](Gemm& s) { list.add(s); },
+                 [&](Print& s) {
+                   if (auto* term = std::get_if<Term>(&s.subject)) list.add(*term, s.position);
+                 },
+                 [&](Assert& s) { list.add(s.condition); },
+                 [&](Product& s) { list.add(s.gemm); },
+                 [&](Fetch& s) { list.add(s.turn, s.copies, s.condition, s.iteration); },
+                 [&](Await& s) { list.add(s.turn); },
+                 [&](Release& s) { list.add(s.turn); },
+                 [&](Send& s) { list.add(s.copy); },
+                 [](auto&) {},
+             },
+             statement.action);
+  return std::move(list.terms);
+}
+
+std::vector<Term> terms_of(const Statement& statement) {
+  std::vector<Term> terms;
+  for (const Term* term : terms_of(const_cast<Statement&>(statement))) terms.push_back(*term);
+  return terms;
+}
+
+bool any_statement(Statements statements, const std::function<bool(const Statement&)>& holds) {
+  return std::ranges::any_of(statements, [&](const Statement& statement) {
+    return holds(statement) || std::ranges::any_of(blocks_of(statement), [&](const Block* block) {
+             return any_statement(*block, holds);
+           });
+  });
+}
+
+void for_each_statement(Statements statements, const std::function<void(const Statement&)>& visit) {
+  for (const Statement& statement : statements) {
+    visit(statement);
+    for (const Block* block : blocks_of(statement)) for_each_statement(*block, visit);
+  }
+}
+
+void edit_statements(std::span<Statement> statements, const std::function<void(Statement&)>& edit) {
+  for (Statement& statement : statements) {
+    edit(statement);
+    for (Block* block : blocks_of(statement)) edit_statements(*block, edit);
+  }
+}
+
+void replace_variable(std::span<Statement> statements, VariableId variable, const Term& value) {
+  const TermChange change = [&](const Term& part) {
+    return part->kind == TermKind::Variable && variable_of(part) == variable ? value : part;
+  };
+  edit_statements(statements, [&](Statement& statement) {
+    for (Term* term : terms_of(statement)) *term = transform(*term, change);
+  });
+}
+
+bool jumps_out(Statements statements) {
+  return std::ranges::any_of(statements, [](const Statement& statement) {
+    const auto* branch = as<If>(statement);
+    return branch != nullptr ? jumps_out(branch->then) || jumps_out(branch->otherwise)
+                             : is<Break, Continue>(statement);
+  });
+}
+
+void rewrite(Block& block, const std::function<void(Statement, Block&)>& replace) {
+  Block rebuilt;
+  for (Statement& statement : block) {
+    for (Block* inner : blocks_of(statement)) rewrite(*inner, replace);
+    replace(std::move(statement), rebuilt);
+  }
+  block = std::move(rebuilt);
+}
+
+std::vector<Access> own_accesses(const Statement& statement) {
+  using enum Access::Kind;
+  std::vector<Access> found;
+  for (const Term& term : terms_of(statement)) add_loads(term, found);
+  const auto add = [&](Access::Kind kind, auto... buffers) { (found.push_back({buffers, kind}), ...); };
+  const auto add_copy = [&](const Copy& s) {
+    add(Read, s.source.buffer);
+    add(s.atomic ? Atomic : Write, s.destination.buffer);
+  };
+  const auto add_gemm = [&](const Gemm& s) {
+    add(Read, s.a.buffer, s.b.buffer, s.c.buffer);
+    add(Write, s.c.buffer);
+  };
+  std::visit(Overloaded{
+                 [&](const Store& s) { found.push_back({s.buffer, Write, &s.indices}); },
+                 [&](const statement::Atomic& s) { found.push_back({s.buffer, Atomic, &s.indices}); },
+                 add_copy,
+                 add_gemm,
+                 [&](const Fill& s) { add(Write, s.destination.buffer); },
+                 [&](const Reduce& s) {
+                   add(Read, s.source.buffer, s.destination.buffer);
+                   add(Write, s.destination.buffer);
+                 },
+                 [&](const CumulativeSum& s) { add_copy({s.source, s.destination}); },
+                 [&](const Print& s) {
+                   if (const auto* buffer = std::get_if<BufferId>(&s.subject)) add(Read, *buffer);
+                 },
+                 [&](const Product& s) { add_gemm(s.gemm); },
+                 [&](const Fold& s) {
+                   add(Read, s.source);
+                   add(Write, s.result);
+                   if (s.exchange) add(Write, *s.exchange);
+                 },
+                 [&](const Fetch& s) { std::ranges::for_each(s.copies, add_copy); },
+                 [&](const Await& s) {
+                   for (const BufferId tile : s.tiles) add(Read, tile);
+                 },
+                 [&](const Send& s) { add_copy(s.copy); },
+                 [](const auto&) {},
+             },
+             statement.action);
+  return found;
+}
+
+std::vector<Access> accesses(Statements statements) {
+  std::vector<Access> found;
+  for_each_statement(statements, [&](const Statement& statement) {
+    std::ranges::copy(own_accesses(statement), std::back_inserter(found));
+  });
+  return found;
+}
+
+bool touches(Statements statements, BufferId buffer) {
+  return std::ranges::any_of(accesses(statements),
+                             [&](const Access& access) { return access.buffer == buffer; });
+}
+
+bool writes(Statements statements, BufferId buffer) {
+  return std::ranges::any_of(
+      accesses(statements), [&](const Access& access) { return access.buffer == buffer && access.writes(); });
+}
+
+}  // namespace warpweld::tile
