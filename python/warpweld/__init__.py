@@ -3,7 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from warpweld.errors import CudaError, Error, FaultWarning, InternalError, Notice, OutOfRangeError, UserError
+from warpweld.errors import (
+    CudaError,
+    Error,
+    FaultWarning,
+    InternalError,
+    Notice,
+    OutOfRangeError,
+    OverlapWarning,
+    RaceWarning,
+    UserError,
+)
 from warpweld.runtime import Stats, stats
 
 if TYPE_CHECKING:
@@ -17,6 +27,8 @@ __all__ = [
     "InternalError",
     "Notice",
     "OutOfRangeError",
+    "OverlapWarning",
+    "RaceWarning",
     "Stats",
     "UserError",
     "explain",
@@ -29,4 +41,6 @@ def __getattr__(name: str) -> Any:
     # These import PyTorch, which takes seconds.
     if name in ("explain", "jit"):
         return getattr(importlib.import_module(f"warpweld.frontend.{name}"), name)
+    if name == "tile":
+        return importlib.import_module("warpweld.tile")
     raise AttributeError(f"module 'warpweld' has no attribute {name!r}")

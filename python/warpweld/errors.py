@@ -1,6 +1,7 @@
 """What warpweld raises, and what it warns of."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -45,6 +46,22 @@ class Notice(UserWarning):
 
 class FaultWarning(Notice):
     """The compiler failed on a graph, and ATen does the work instead."""
+
+
+class OverlapWarning(UserWarning):
+    """A tile kernel writes an argument that partly overlaps another."""
+
+
+class RaceWarning(RuntimeWarning):
+    """The emulator found a data race. On a GPU, the result may differ from run to run."""
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warns at the innermost line that is neither warpweld's nor PyTorch's."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("warpweld", "torch"):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 @functools.cache

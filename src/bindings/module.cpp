@@ -47,4 +47,6 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_executable(module);
   bind_call_key(module);
+  bind_tile_language(module);
+  bind_tile_kernel(module);
 }

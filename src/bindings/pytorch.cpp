@@ -46,6 +46,14 @@ nb::object tuple_of(std::span<const std::int64_t> numbers) {
 
 }  // namespace
 
+std::optional<TensorView> view_of(const nb::dlpack::dltensor& tensor) {
+  for (const DTypeTraits& row : dtype_table) {
+    if (static_cast<Code>(tensor.dtype.code) == code_of(row.dtype) && tensor.dtype.bits == 8 * row.bytes)
+      return view_as(tensor, row.dtype);
+  }
+  return std::nullopt;
+}
+
 PyTorch::PyTorch(Functions functions)
     : functions_(std::move(functions)),
       table_(static_cast<const ExchangeTable*>(functions_.exchange_table.data("dlpack_exchange_api"))) {
@@ -65,12 +73,7 @@ std::optional<nb::dlpack::dltensor> PyTorch::describe(nb::handle tensor) const {
 TensorView PyTorch::view(nb::handle tensor) const {
   nb::dlpack::dltensor description;
   if (table_->describe(tensor.ptr(), &description) != 0) throw nb::python_error();
-  for (const DTypeTraits& row : dtype_table) {
-    if (static_cast<Code>(description.dtype.code) == code_of(row.dtype) &&
-        description.dtype.bits == 8 * row.bytes) {
-      return view_as(description, row.dtype);
-    }
-  }
+  if (const auto view = view_of(description)) return *view;
   throw UserError(concat("kernels cannot take a tensor of ", nb::str(tensor.attr("dtype")).c_str()));
 }
 

@@ -14,6 +14,9 @@ namespace warpweld::bindings {
 
 struct ExchangeTable;
 
+// Borrows the tensor's sizes and strides. None if no DType is its dtype.
+std::optional<TensorView> view_of(const nb::dlpack::dltensor& tensor);
+
 class PyTorch {
  public:
   struct Functions {

@@ -13,6 +13,12 @@
 namespace warpweld::bindings {
 namespace {
 
+void warn_of_race(const std::string& report) {
+  const nb::gil_scoped_acquire locked;
+  const nb::module_ errors = nb::module_::import_("warpweld.errors");
+  errors.attr("warn_caller")(report, errors.attr("RaceWarning"));
+}
+
 void construct(Runtime* runtime, const std::string& nvrtc_path) {
   Settings settings = settings_from_environment();
   if (settings.nvrtc_path.empty()) settings.nvrtc_path = nvrtc_path;
@@ -20,6 +26,7 @@ void construct(Runtime* runtime, const std::string& nvrtc_path) {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
+  settings.on_race = warn_of_race;
   new (runtime) Runtime(std::move(settings));
 }
 

@@ -1,7 +1,6 @@
 #include "program/input_contract.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/text.h"
 #include "program/program.h"
@@ -59,35 +58,11 @@ InputContract::InputContract(const Graph& graph) : symbol_count_(graph.symbol_co
   }
   written_.resize(inputs_.size());
   for (const Update& update : updates_) written_[static_cast<std::size_t>(update.input)] = true;
-  find_symbol_sources();
-}
 
-// Sizes are preferred, since the stride of an axis of one element can be anything.
-void InputContract::find_symbol_sources() {
-  std::set<int> known;
-  const auto solve = [&](std::size_t input, bool is_stride) {
-    const std::vector<Expr>& expressions = is_stride ? strides_of(*inputs_[input]) : inputs_[input]->shape;
-    for (std::size_t axis = 0; axis < expressions.size(); ++axis) {
-      std::set<int> unknown;
-      for_each_variable(expressions[axis], [&](const Variable& symbol) {
-        if (!known.contains(symbol.id)) unknown.insert(symbol.id);
-      });
-      if (unknown.size() != 1) continue;
-      const int symbol = *unknown.begin();
-      const auto factor =
-          stride_of(expressions[axis], Role::Symbol, symbol).value_or(0).as_constant().value_or(0);
-      if (factor == 0) continue;
-      known.insert(symbol);
-      sources_.push_back({symbol, input, axis, is_stride, expressions[axis], factor});
-    }
-  };
-  for (const bool is_stride : {false, true}) {
-    std::size_t known_before = 0;
-    do {
-      known_before = known.size();
-      for (std::size_t input = 0; input < inputs_.size(); ++input) solve(input, is_stride);
-    } while (known.size() > known_before);
-  }
+  std::vector<DeclaredLayout> layouts;
+  layouts.reserve(inputs_.size());
+  for (const Node* input : inputs_) layouts.push_back({input->shape, strides_of(*input)});
+  sources_ = find_symbol_sources(layouts, {});
 }
 
 void InputContract::check_counts(std::span<const TensorView> inputs, std::size_t scalars) const {
@@ -109,12 +84,7 @@ void InputContract::read_symbols(std::span<const TensorView> inputs,
     throw UserError(
         "the inputs' sizes and strides do not determine every symbol, so the call must give their values.");
   }
-  for (const SymbolSource& source : sources_) {
-    const TensorLayout& layout = inputs[source.input].layout;
-    const std::int64_t given = (source.is_stride ? layout.strides : layout.sizes)[source.axis];
-    zeroed_symbols[static_cast<std::size_t>(source.symbol)] =
-        (given - evaluate(source.expression, zeroed_symbols)) / source.factor;
-  }
+  warpweld::read_symbols(sources_, inputs, zeroed_symbols);
 }
 
 std::vector<OwnedLayout> InputContract::expected_layouts(Symbols symbols) const {

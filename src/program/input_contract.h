@@ -8,19 +8,10 @@
 
 #include "graph/graph.h"
 #include "program/layout.h"
+#include "program/symbol_sources.h"
 #include "runtime/tensor_view.h"
 
 namespace warpweld {
-
-// A symbol's value is (the size or stride that a call has - `expression` at 0) / `factor`.
-struct SymbolSource {
-  int symbol;
-  std::size_t input;
-  std::size_t axis;
-  bool is_stride;
-  Expr expression;  // Its other symbols have earlier sources.
-  std::int64_t factor;
-};
 
 // Each check throws a UserError that says what was expected.
 class InputContract {
@@ -46,8 +37,6 @@ class InputContract {
     const Node* target;
     int input;
   };
-
-  void find_symbol_sources();
 
   int symbol_count_;
   std::size_t scalar_count_ = 0;

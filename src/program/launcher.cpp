@@ -23,6 +23,13 @@ std::uintptr_t locate(const bound::Address& address, std::span<const HostTensor>
          static_cast<std::uintptr_t>(address.byte_offset);
 }
 
+std::string name_of(const Variant& variant, std::size_t id) {
+  const Buffer& buffer = variant.buffers[id];
+  if (buffer.kind != Buffer::Kind::Input) return concat("buffer ", id);
+  return variant.input_names.empty() ? concat("input ", buffer.position)
+                                     : variant.input_names[static_cast<std::size_t>(buffer.position)];
+}
+
 }  // namespace
 
 void Launcher::launch(const bound::Plan& plan, std::span<const HostTensor> buffers) {
@@ -68,9 +75,7 @@ void Launcher::emulate(const bound::Launch& launch, std::span<const HostTensor> 
   std::forward_list<std::string> names;
   std::vector<MemoryRange> memory;
   for (const auto& [id, written] : is_written) {
-    const Buffer& buffer = binding_.variant->buffers[id];
-    names.push_front(buffer.kind == Buffer::Kind::Input ? concat("input ", buffer.position)
-                                                        : concat("buffer ", id));
+    names.push_front(name_of(*binding_.variant, id));
     memory.push_back({names.front(), buffers[id].data, binding_.buffers[id].bytes, written});
   }
   launch.kernel->loaded->launch(launch.shape, parameters_, memory, stream_);

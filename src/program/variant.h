@@ -51,6 +51,8 @@ struct Variant {
   // The buffers that nothing needs once so many steps have run, from none to all of them.
   std::vector<std::vector<BufferId>> dead_after;
 
+  std::vector<std::string> input_names = {};  // By position, if they have any. For the emulator's reports.
+
   bool admits(Symbols symbols) const;
 };
 

@@ -20,7 +20,8 @@ def evict_cache() -> None:
     _other_data().sum()
 
 
-def _times(work: Callable[[], object], repeats: int) -> list[float]:
+def times(work: Callable[[], object], repeats: int) -> list[float]:
+    """In microseconds."""
     spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in spans:
         evict_cache()
@@ -32,10 +33,10 @@ def _times(work: Callable[[], object], repeats: int) -> list[float]:
 
 
 def _median_time(work: Callable[[], object]) -> float:
-    times = _times(work, 5)
-    if min(times) < SLOW_MICROSECONDS:
-        times += _times(work, 20)
-    return statistics.median(times)
+    spans = times(work, 5)
+    if min(spans) < SLOW_MICROSECONDS:
+        spans += times(work, 20)
+    return statistics.median(spans)
 
 
 def device_microseconds(step: Callable[[], object]) -> float:

@@ -1,6 +1,5 @@
 """Finishes a translation: the writes to arguments, the results, and the executable."""
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -12,9 +11,10 @@ from warpweld.frontend.compat import aot
 from warpweld.frontend.runner import Runner
 from warpweld.frontend.trace import Step, TensorType, Trace, substitute
 from warpweld.frontend.translate import AT_FAULT, Translator
+from warpweld.host import pytorch
 from warpweld.lowering import views
 from warpweld.lowering.table import aten
-from warpweld.lowering.value import TORCH_DTYPES, Tensor, Unsupported, Value
+from warpweld.lowering.value import Tensor, Unsupported, Value
 from warpweld.options import Options
 from warpweld.runtime import runtime
 
@@ -38,11 +38,6 @@ class Translation:
         return [
             (step, reason) for step, reason in (*self.externals, *self.other_calls) if calls.is_fallback(step)
         ]
-
-
-@functools.cache
-def pytorch() -> _core.PyTorch:
-    return compat.pytorch_for_core(list(TORCH_DTYPES.values()))
 
 
 def translate(

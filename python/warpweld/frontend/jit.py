@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from warpweld import _core
 from warpweld.errors import UserError, notify_once
 from warpweld.frontend import compat, placement
-from warpweld.frontend.assemble import pytorch
 from warpweld.frontend.autograd import compile_module
 from warpweld.frontend.compat import pytree
+from warpweld.host import pytorch
 from warpweld.options import Options
 
 Function = TypeVar("Function", bound=Callable[..., Any])

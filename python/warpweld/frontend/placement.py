@@ -1,6 +1,5 @@
 """Whether a graph runs on a GPU, in the emulator, or in ATen."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import fx
 
 from warpweld.errors import UserError, notify_once
 from warpweld.frontend import compat
+from warpweld.host import announce_emulator, emulator_is_chosen
 from warpweld.options import Options
 from warpweld.runtime import runtime
 
@@ -20,13 +20,6 @@ MOST_VALUES = 200_000  # Tracing a graph of so many takes minutes and gigabytes.
 EMULATED_ELEMENTS = 1 << 26
 
 
-def _emulator_is_chosen() -> bool:
-    chosen = os.environ.get("WARPWELD_DEVICE", "")
-    if chosen not in ("", "emulator"):
-        raise UserError(f"WARPWELD_DEVICE is {chosen!r}. Set it to 'emulator', or unset it.")
-    return bool(chosen)
-
-
 def _is_small(tensors: Sequence[torch.Tensor]) -> bool:
     """With dynamic sizes this adds a guard, so that a large call is traced again."""
     counts = (tensor.numel() for tensor in tensors)
@@ -35,7 +28,7 @@ def _is_small(tensors: Sequence[torch.Tensor]) -> bool:
 
 def reason_for_aten(tensors: Sequence[torch.Tensor]) -> str | None:
     """Why no kernels are generated for a graph of these values, if none are."""
-    emulates = _emulator_is_chosen()
+    emulates = emulator_is_chosen()
     if len(tensors) > MOST_VALUES:
         return f"it has more than {MOST_VALUES:,} values (compile its layers one by one)"
     device = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), None)
@@ -48,8 +41,7 @@ def reason_for_aten(tensors: Sequence[torch.Tensor]) -> str | None:
         return "its tensors are on the CPU (WARPWELD_DEVICE=emulator runs kernels on those)"
     if not emulates and not _is_small(tensors):
         return "there is no GPU, and it is too large for the emulator (WARPWELD_DEVICE=emulator insists)"
-    cause = "WARPWELD_DEVICE=emulator is set" if emulates else "there is no GPU"
-    notify_once(f"{cause}, so kernels for CPU tensors run in the emulator, which is slow.")
+    announce_emulator()
     return None
 
 

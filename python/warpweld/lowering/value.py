@@ -10,12 +10,12 @@ import torch
 
 from warpweld import _core
 from warpweld._core import Expr, Reducer, ScalarOp
+from warpweld.host import TORCH_DTYPES
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
 Number: TypeAlias = bool | int | float | Expr
 
-TORCH_DTYPES: dict[_core.DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _core.DType}
 CORE_DTYPES = {ours: core for core, ours in TORCH_DTYPES.items()}
 
 # What a reduction gives when there is nothing to reduce. The others have no answer then.

@@ -1,4 +1,6 @@
-"""Every use of PyTorch's private names. They may move in any release, and then only this package changes."""
+"""Every use of PyTorch's private names. They may move in any release, and then only this package changes,
+and `warpweld.host`, which must not import Dynamo.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,8 +34,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as sympy_functions
 
-from warpweld import _core, progress
-
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
@@ -53,18 +53,6 @@ _COMPOSITE = _Key.CompositeImplicitAutograd
 
 FLEX_OPERATORS = (flex_attention, flex_attention_backward)
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def pytorch_for_core(dtypes: Sequence[torch.dtype]) -> _core.PyTorch:
-    return _core.PyTorch(
-        exchange_table=torch.Tensor.__dlpack_c_exchange_api__,
-        empty_cpu=_guards._empty_strided_cpu,
-        empty_cuda=_guards._empty_strided_cuda,
-        reinterpret=_guards._reinterpret_tensor,
-        exchange_device=torch._C._cuda_exchangeDevice if torch.cuda.device_count() > 1 else None,
-        dtypes=tuple(dtypes),
-        while_waiting=progress.showing if progress.has_terminal() else None,
-    )
 
 
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor

@@ -1,0 +1,47 @@
+"""What the core needs of PyTorch to launch a kernel. Nothing here imports Dynamo, which takes seconds."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from warpweld import _core, progress
+from warpweld.errors import UserError, notify_once
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TORCH_DTYPES: dict[_core.DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _core.DType}
+
+
+@functools.cache
+def pytorch() -> _core.PyTorch:
+    guards: Any = torch._C._dynamo.guards
+    return _core.PyTorch(
+        exchange_table=torch.Tensor.__dlpack_c_exchange_api__,
+        empty_cpu=guards._empty_strided_cpu,
+        empty_cuda=guards._empty_strided_cuda,
+        reinterpret=guards._reinterpret_tensor,
+        exchange_device=torch._C._cuda_exchangeDevice if torch.cuda.device_count() > 1 else None,
+        dtypes=tuple(TORCH_DTYPES.values()),
+        while_waiting=progress.showing if progress.has_terminal() else None,
+    )
+
+
+def constant_for_dynamo(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def emulator_is_chosen() -> bool:
+    chosen = os.environ.get("WARPWELD_DEVICE", "")
+    if chosen not in ("", "emulator"):
+        raise UserError(f"WARPWELD_DEVICE is {chosen!r}. Set it to 'emulator', or unset it.")
+    return bool(chosen)
+
+
+def announce_emulator() -> None:
+    cause = "WARPWELD_DEVICE=emulator is set" if emulator_is_chosen() else "there is no GPU"
+    notify_once(f"{cause}, so kernels for CPU tensors run in the emulator, which is slow.")

@@ -1,0 +1,146 @@
+"""Calls of tile kernels as PyTorch's operators, so that `torch.compile` and `warpweld.jit` can trace them.
+
+`tile` is what Dynamo records. It is taken apart where tensors are known to share memory or not: into `run_tile`,
+which only returns new tensors, or into `run_tile_`, which only writes to given ones.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from warpweld.errors import UserError
+from warpweld.tile.buffers import Argument
+
+if TYPE_CHECKING:
+    from warpweld.tile.kernel import JITKernel
+
+# A kernel's key, and for each argument its name and a letter: a tensor, an integer or a real.
+Handle = tuple[str, tuple[str, ...], str]
+
+_kernels: weakref.WeakValueDictionary[str, JITKernel] = weakref.WeakValueDictionary()
+_traced: dict[str, JITKernel] = {}  # A compiled graph holds only the key.
+_serials = itertools.count()
+
+
+def register(kernel: JITKernel) -> Handle:
+    # A graph in a cache on disk may meet another kernel under the same key, but only one that it suits.
+    interface = [
+        (each.shape, each.strides, each.dtype, each in kernel.written)
+        if isinstance(each, Argument)
+        else each.dtype
+        for each in (*kernel.inputs, *kernel.outputs)
+    ]
+    digest = hashlib.sha256(repr((kernel.names, interface)).encode()).hexdigest()[:16]
+    key = f"{kernel.prim_func.name}_{next(_serials)}_{digest}"
+    _kernels[key] = kernel
+    kinds = "".join(
+        "t" if isinstance(each, Argument) else "r" if each.dtype.is_float else "i" for each in kernel.inputs
+    )
+    return key, kernel.names, kinds
+
+
+def is_watched(argument: Any) -> bool:
+    """Whether it is a tensor whose class must see each operator, as a fake one's does."""
+    return isinstance(argument, Tensor) and type(argument).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def call(handle: Handle, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Dynamo traces this."""
+    key, names, kinds = handle
+    if len(args) + len(kwargs) != len(names):
+        raise UserError(
+            f"the kernel takes {len(names)} arguments ({', '.join(names)}), but is given {len(args) + len(kwargs)}."
+        )
+    given = [*args, *[kwargs[name] for name in names[len(args) :]]]
+    tensors, integers, reals = [
+        [each for each, kind in zip(given, kinds, strict=True) if kind == wanted] for wanted in "tir"
+    ]
+    outputs = torch.ops.warpweld.tile(key, tensors, [each + 0 for each in integers], reals)
+    return outputs[0] if len(outputs) == 1 else list(outputs) or None
+
+
+def _arguments(
+    kernel: JITKernel, tensors: Sequence[Tensor], integers: Sequence[Any], reals: Sequence[float]
+) -> list[Any]:
+    sources = {"t": iter(tensors), "i": iter(integers), "r": iter(reals)}
+    return [next(sources[kind]) for kind in kernel.handle[2]]
+
+
+def _empty_outputs(
+    key: str, tensors: Sequence[Tensor], integers: Sequence[Any], reals: Sequence[float]
+) -> list[Tensor]:
+    kernel = _kernels[key]
+    device = tensors[0].device if tensors else kernel.device
+    layouts = kernel.output_layouts(_arguments(kernel, tensors, integers, reals))
+    return [
+        torch.empty_strided(sizes, strides, dtype=dtype, device=device) for sizes, strides, dtype in layouts
+    ]
+
+
+def _take_apart(key: str, tensors: list[Tensor], integers: list[Any], reals: list[float]) -> list[Tensor]:
+    kernel = _traced[key] = _kernels[key]
+    declared = [each for each in kernel.inputs if isinstance(each, Argument)]
+    targets = [tensor for tensor, each in zip(tensors, declared, strict=True) if each in kernel.written]
+    if not targets:
+        return list(torch.ops.warpweld.run_tile(key, tensors, integers, reals))
+    # Functionalization may move what is written. What shares its memory must move with it, or it would miss the writes.
+    moves = [
+        any(tensor.untyped_storage() is target.untyped_storage() for target in targets) for tensor in tensors
+    ]
+    outputs = _empty_outputs(key, tensors, integers, reals)
+    read, written = (
+        [each for each, moved in zip(tensors, moves, strict=True) if moved == wanted]
+        for wanted in (False, True)
+    )
+    order = "".join("w" if moved else "r" for moved in moves)
+    with torch.no_grad():
+        torch.ops.warpweld.run_tile_(key, order, read, [*written, *outputs], integers, reals)
+    return outputs
+
+
+def _run(key: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> list[Tensor]:
+    kernel = _kernels[key]
+    result = kernel.run(_arguments(kernel, tensors, integers, reals))
+    return [result] if isinstance(result, Tensor) else result or []
+
+
+def _run_in_place(
+    key: str, order: str, read: list[Tensor], written: list[Tensor], integers: list[int], reals: list[float]
+) -> None:
+    kernel, sources = _kernels[key], {"r": iter(read), "w": iter(written)}
+    tensors = [next(sources[letter]) for letter in order]
+    given = _arguments(kernel, tensors, integers, reals)
+    values = dict(zip([*kernel.inputs, *kernel.outputs], [*given, *sources["w"]], strict=True))
+    kernel.without_outputs.run([values[each] for each in kernel.prim_func.parameters])
+
+
+def _without_gradients(
+    key: str, tensors: list[Tensor], integers: list[Any], reals: list[float]
+) -> list[Tensor]:
+    with torch.no_grad():
+        return _take_apart(key, tensors, integers, reals)
+
+
+_SCALARS = "SymInt[] integers, float[] reals"
+_library = torch.library.Library("warpweld", "FRAGMENT")
+_library.define(f"tile(str kernel, Tensor[] tensors, {_SCALARS}) -> Tensor[]")
+_library.impl("tile", _without_gradients, "CompositeImplicitAutograd")
+for _name, _signature, _real, _fake in (
+    ("run_tile", f"(str kernel, Tensor[] tensors, {_SCALARS}) -> Tensor[]", _run, _empty_outputs),
+    (
+        "run_tile_",
+        f"(str kernel, str order, Tensor[] read, Tensor(a!)[] written, {_SCALARS}) -> ()",
+        _run_in_place,
+        lambda *_: None,
+    ),
+):
+    _library.define(_name + _signature, tags=[torch.Tag.needs_exact_strides])
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"warpweld::{_name}", _fake, lib=_library)

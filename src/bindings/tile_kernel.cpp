@@ -1,0 +1,319 @@
+// A TileProgram with the calling convention of a Python function.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <memory_resource>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "bindings/pytorch.h"
+#include "program/tile_program.h"
+
+namespace warpweld::bindings {
+namespace {
+
+// What `warpweld.tile` does for a call.
+struct Callbacks {
+  nb::tuple plain_types;     // Of the tensors that PyTorch need not see being used.
+  nb::object admit_cpu;      // () -> whether CPU tensors may run in the emulator.
+  nb::object default_place;  // () -> the ordinal for a call that has no inputs.
+  nb::object warn;           // (message)
+};
+
+// How a call differs whose tensors are another library's. With None, it is as for PyTorch's.
+struct Library {
+  nb::handle stream = nb::none();    // An address.
+  nb::handle allocate = nb::none();  // (sizes, strides, dtype) -> (array, its capsule).
+};
+
+std::string class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+Scalar read_scalar(const TileScalar& declared, nb::handle argument) {
+  const bool is_real = is_float(declared.dtype);
+  if (is_real) {
+    const double value = PyFloat_AsDouble(argument.ptr());
+    if (value != -1 || PyErr_Occurred() == nullptr) return value;
+  } else {
+    const std::int64_t value = PyLong_AsLongLong(argument.ptr());
+    if (value != -1 || PyErr_Occurred() == nullptr) return value;
+  }
+  PyErr_Clear();
+  tile::fail(
+      declared.location,
+      concat("argument '", declared.name, "' is declared as ", declared.dtype, ", but is ",
+             PyLong_Check(argument.ptr()) ? "too large for it" : "of type " + class_name(argument), "."));
+}
+
+// The arguments of one call, in the program's terms.
+class Arguments {
+ public:
+  Arguments(const TileContract& contract, const PyTorch& pytorch) : contract_(contract), pytorch_(pytorch) {
+    inputs_.reserve(contract.inputs().size());
+    scalars_.reserve(contract.definition().scalars.size());
+  }
+
+  void add_scalar(nb::handle argument) {
+    scalars_.push_back(read_scalar(contract_.definition().scalars[scalars_.size()], argument));
+  }
+
+  // A tensor of PyTorch's, or a DLPack capsule.
+  void add_tensor(nb::handle argument) {
+    const auto description =
+        PyCapsule_CheckExact(argument.ptr()) ? open(argument) : pytorch_.describe(argument);
+    if (!description) refuse("is a tensor without memory or strides, such as a meta or a sparse one.");
+    const int place = description->device.device_type;
+    if (place != nb::device::cpu::value && place != nb::device::cuda::value &&
+        place != nb::device::cuda_host::value)
+      refuse("is on a device that is neither an NVIDIA GPU nor the CPU.");
+    const std::optional<TensorView> view = view_of(*description);
+    if (!view) refuse(concat("has a dtype that kernels cannot take. It is declared as ", next().dtype, "."));
+    for (std::size_t axis = 0; axis < view->layout.sizes.size(); ++axis) {
+      if (view->layout.strides[axis] < 0) refuse("has a negative stride. Pass a contiguous copy.");
+    }
+    inputs_.push_back(*view);
+  }
+
+  bool has_tensors() const { return !inputs_.empty(); }
+  TileCall call() const { return {has_tensors() ? inputs_.front().ordinal : cpu_ordinal, inputs_, scalars_}; }
+
+ private:
+  const tile::Buffer& next() const { return contract_.input(inputs_.size()).buffer; }
+
+  [[noreturn]] void refuse(const std::string& reason) const {
+    tile::fail(next().location, concat("argument '", next().name, "' ", reason));
+  }
+
+  std::optional<nb::dlpack::dltensor> open(nb::handle capsule) {
+    nb::ndarray<nb::ro> array;
+    if (contract_.is_written(contract_.inputs()[inputs_.size()])) {
+      nb::ndarray<> writable;
+      if (!nb::try_cast(capsule, writable, false)) refuse("is written by the kernel, but is read-only.");
+      array = nb::ndarray<nb::ro>(writable);
+    } else if (!nb::try_cast(capsule, array, false)) {
+      return std::nullopt;
+    }
+    arrays_.push_back(array);
+    return nb::dlpack::dltensor{const_cast<void*>(array.data()),
+                                {array.device_type(), array.device_id()},
+                                static_cast<std::int32_t>(array.ndim()),
+                                array.dtype(),
+                                const_cast<std::int64_t*>(array.shape_ptr()),
+                                const_cast<std::int64_t*>(array.stride_ptr())};
+  }
+
+  const TileContract& contract_;
+  const PyTorch& pytorch_;
+  std::array<std::byte, 1024> stack_;  // A small call makes no use of the heap.
+  std::pmr::monotonic_buffer_resource arena_{stack_.data(), stack_.size()};
+  std::pmr::vector<TensorView> inputs_{&arena_};
+  std::pmr::vector<Scalar> scalars_{&arena_};
+  std::vector<nb::ndarray<nb::ro>> arrays_;
+};
+
+class PythonHost final : public TileHost {
+ public:
+  PythonHost(const PyTorch& pytorch, const Callbacks& callbacks, Library library, std::size_t outputs)
+      : pytorch_(pytorch), callbacks_(callbacks), library_(library) {
+    if (outputs > 1) result_ = nb::list();
+  }
+
+  bool enter(int ordinal) override {
+    ordinal_ = ordinal;
+    return ordinal != cpu_ordinal || nb::cast<bool>(callbacks_.admit_cpu());
+  }
+
+  std::byte* allocate_output(const TensorLayout& layout) override {
+    if (library_.allocate.is_none()) {
+      const PyTorch::DeviceScope scope(pytorch_, ordinal_);
+      const nb::object tensor = pytorch_.allocate(layout, ordinal_);
+      add_result(tensor);
+      return pytorch_.view(tensor).data;
+    }
+    const nb::object made =
+        library_.allocate(std::vector(layout.sizes.begin(), layout.sizes.end()),
+                          std::vector(layout.strides.begin(), layout.strides.end()), layout.dtype);
+    add_result(made[0]);
+    return static_cast<std::byte*>(nb::cast<nb::ndarray<>>(made[1]).data());
+  }
+
+  Stream stream() override {
+    return library_.stream.is_none() ? pytorch_.current_stream(ordinal_)
+                                     : PyLong_AsVoidPtr(library_.stream.ptr());
+  }
+
+  void warn(const std::string& message) override { callbacks_.warn(message); }
+  void wait_for(const std::function<void()>& work) override { pytorch_.without_gil(work); }
+
+  // None, the one output, or a list of several.
+  const nb::object& result() const { return result_; }
+
+ private:
+  void add_result(const nb::object& output) {
+    if (result_.is_none()) {
+      result_ = output;
+    } else {
+      nb::borrow<nb::list>(result_).append(output);
+    }
+  }
+
+  const PyTorch& pytorch_;
+  const Callbacks& callbacks_;
+  Library library_;
+  int ordinal_ = cpu_ordinal;
+  nb::object result_ = nb::none();
+};
+
+class TileKernel {
+ public:
+  // `is_tensor` has an entry for each argument of a call.
+  TileKernel(Runtime& runtime, const PyTorch& pytorch, const Callbacks& callbacks, TileDefinition definition,
+             std::vector<std::size_t> outputs, std::vector<bool> is_tensor, bool debug,
+             const std::optional<std::string>& emulated)
+      : runtime_(runtime),
+        pytorch_(pytorch),
+        callbacks_(callbacks),
+        program_(
+            runtime, TileContract(std::move(definition), std::move(outputs)),
+            {.debug = debug, .device = emulated ? std::optional(device_named(*emulated)) : std::nullopt}),
+        is_tensor_(std::move(is_tensor)),
+        flavor_(debug ? Flavor::Debug : Flavor::Release) {}
+
+  const TileProgram& program() const { return program_; }
+
+  // NotImplemented unless there are as many arguments as there should be, and all tensors are plain ones.
+  nb::object try_run(const nb::tuple& given) const {
+    if (given.size() != is_tensor_.size()) return nb::not_implemented();
+    for (std::size_t i = 0; i < is_tensor_.size(); ++i) {
+      if (is_tensor_[i] && !is_plain(given[i])) return nb::not_implemented();
+    }
+    return run(given, {});
+  }
+
+  nb::object run(const nb::tuple& given, Library library) const {
+    Arguments arguments(program_.contract(), pytorch_);
+    read(given, arguments);
+    TileCall call = arguments.call();
+    if (!arguments.has_tensors()) call.ordinal = nb::cast<int>(callbacks_.default_place());
+    PythonHost host(pytorch_, callbacks_, library, program_.contract().outputs().size());
+    program_.run(call, host);
+    return host.result();
+  }
+
+  std::vector<std::string> sources(const std::optional<nb::tuple>& given, const Device& device) const {
+    std::vector<std::string> texts;
+    for (KernelSource& kernel : lower(given, device)) texts.push_back(std::move(kernel.source));
+    return texts;
+  }
+
+  std::vector<const Binary*> binaries(const std::optional<nb::tuple>& given, const Device& device) const {
+    std::vector<CompileRequest> requests;
+    for (const KernelSource& kernel : lower(given, device)) {
+      requests.push_back({kernel.name, kernel.source, device.architecture, flavor_});
+    }
+    const nb::gil_scoped_release unlocked;
+    return runtime_.compile(requests);
+  }
+
+  // A GPU's ordinal, or the name of an architecture.
+  Device device(nb::handle place) const {
+    if (nb::isinstance<nb::str>(place)) return device_named(nb::cast<std::string>(place));
+    return runtime_.gpu(nb::cast<int>(place)).device();
+  }
+
+ private:
+  bool is_plain(nb::handle tensor) const {
+    for (const nb::handle type : callbacks_.plain_types) {
+      if (tensor.type().is(type)) return true;
+    }
+    return false;
+  }
+
+  void read(const nb::tuple& given, Arguments& arguments) const {
+    if (given.size() != is_tensor_.size()) throw InternalError("a tile kernel's arguments were not counted");
+    for (std::size_t i = 0; i < is_tensor_.size(); ++i) {
+      if (is_tensor_[i]) {
+        arguments.add_tensor(given[i]);
+      } else {
+        arguments.add_scalar(given[i]);
+      }
+    }
+  }
+
+  std::vector<KernelSource> lower(const std::optional<nb::tuple>& given, const Device& device) const {
+    if (!given) return program_.sources(nullptr, device);
+    Arguments arguments(program_.contract(), pytorch_);
+    read(*given, arguments);
+    const TileCall call = arguments.call();
+    return program_.sources(&call, device);
+  }
+
+  Runtime& runtime_;
+  const PyTorch& pytorch_;
+  const Callbacks& callbacks_;
+  TileProgram program_;
+  std::vector<bool> is_tensor_;
+  Flavor flavor_;
+};
+
+std::vector<bool> written_tensors(const TileKernel& kernel) {
+  const TileContract& contract = kernel.program().contract();
+  std::vector<bool> written(contract.definition().tensors.size());
+  for (std::size_t i = 0; i < written.size(); ++i) written[i] = contract.is_written(i);
+  return written;
+}
+
+auto symbol_sources(const TileKernel& kernel) {
+  std::vector<std::tuple<int, std::size_t, std::size_t, bool, std::int64_t>> sources;
+  for (const warpweld::SymbolSource& source : kernel.program().contract().symbol_sources())
+    sources.emplace_back(source.symbol, source.input, source.axis, source.is_stride, source.factor);
+  return sources;
+}
+
+}  // namespace
+
+void bind_tile_kernel(nb::module_& module) {
+  using Given = const std::optional<nb::tuple>&;
+  const nb::object tile = module.attr("tile");
+  nb::class_<Callbacks>(tile, "Callbacks").def(nb::init<nb::tuple, nb::object, nb::object, nb::object>());
+
+  nb::class_<Binary>(tile, "Binary")
+      .def_ro("ptx", &Binary::ptx)
+      .def_prop_ro("cubin",
+                   [](const Binary& binary) { return nb::bytes(binary.cubin.data(), binary.cubin.size()); })
+      .def_prop_ro("registers", [](const Binary& binary) { return binary.usage.registers; })
+      .def_prop_ro("spill_bytes", [](const Binary& binary) { return binary.usage.spill_bytes; });
+
+  nb::class_<TileKernel>(tile, "TileKernel")
+      .def(nb::init<Runtime&, const PyTorch&, const Callbacks&, TileDefinition, std::vector<std::size_t>,
+                    std::vector<bool>, bool, const std::optional<std::string>&>(),
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("try_run", &TileKernel::try_run)
+      .def(
+          "run",
+          [](const TileKernel& kernel, const nb::tuple& given, nb::handle stream, nb::handle allocate) {
+            return kernel.run(given, {stream, allocate});
+          },
+          nb::arg(), nb::arg().none(), nb::arg().none())
+      .def(
+          "sources",
+          [](const TileKernel& kernel, Given given, nb::handle place) {
+            return kernel.sources(given, kernel.device(place));
+          },
+          nb::arg().none(), nb::arg())
+      .def(
+          "binaries",
+          [](const TileKernel& kernel, Given given, nb::handle place) {
+            return kernel.binaries(given, kernel.device(place));
+          },
+          nb::arg().none(), nb::arg(), nb::rv_policy::copy)
+      .def_prop_ro("written", written_tensors)
+      .def_prop_ro("symbol_sources", symbol_sources)
+      .def_prop_ro("variant_count",
+                   [](const TileKernel& kernel) { return kernel.program().variant_count(); });
+}
+
+}  // namespace warpweld::bindings

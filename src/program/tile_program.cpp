@@ -1,0 +1,270 @@
+#include "program/tile_program.h"
+
+#include <array>
+#include <atomic>
+#include <memory_resource>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "program/launcher.h"
+#include "runtime/occupancy.h"
+#include "runtime/overlap.h"
+#include "tile/lower.h"
+
+namespace warpweld {
+namespace {
+
+constexpr std::size_t most_variants = 256;
+constexpr std::size_t most_bindings = 256;
+
+using Overlaps = std::pmr::vector<std::size_t>;  // Positions among the contract's pairs.
+
+// All that the checks of a call and its choice of a binding depend on.
+using CallKey = std::pmr::vector<std::int64_t>;
+
+std::string_view bytes_of(const CallKey& key) {
+  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof key[0]};
+}
+
+struct HashBytes : std::hash<std::string_view> {
+  using is_transparent = void;
+};
+
+void find_overlaps(const TileContract& contract, std::span<const TensorView> inputs, Overlaps& overlaps) {
+  const std::span<const TensorPair> pairs = contract.pairs();
+  for (std::size_t i = 0; i < pairs.size(); ++i) {
+    if (may_overlap(inputs[pairs[i].first], inputs[pairs[i].second])) overlaps.push_back(i);
+  }
+}
+
+void fill_key(const TileContract& contract, const TileCall& call, const Overlaps& overlaps, CallKey& key) {
+  key.push_back(call.ordinal);
+  for (const TensorView& input : call.inputs) {
+    const auto address = reinterpret_cast<std::intptr_t>(input.data);
+    const std::array<std::int64_t, 4> form = {input.ordinal, static_cast<std::int64_t>(input.layout.dtype),
+                                              address == 0 ? -1 : address % vector_bytes,
+                                              std::ssize(input.layout.sizes)};
+    key.insert(key.end(), form.begin(), form.end());
+    key.insert(key.end(), input.layout.sizes.begin(), input.layout.sizes.end());
+    key.insert(key.end(), input.layout.strides.begin(), input.layout.strides.end());
+  }
+  for (std::size_t i = 0; i < call.scalars.size(); ++i) {
+    if (contract.definition().scalars[i].symbol) key.push_back(std::get<std::int64_t>(call.scalars[i]));
+  }
+  key.insert(key.end(), overlaps.begin(), overlaps.end());
+}
+
+Buffer input_buffer(const tile::Buffer& tensor, std::size_t position) {
+  Expr last = 0, has_elements = 1;
+  for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+    has_elements = min(has_elements, tensor.shape[axis]);
+  }
+  return {.kind = Buffer::Kind::Input,
+          .dtype = tensor.dtype,
+          .span = (last + 1) * has_elements,
+          .position = static_cast<int>(position)};
+}
+
+const std::vector<CompiledKernel>& kernels_of(const Variant& variant) {
+  return std::get<CompiledStep>(variant.steps.front()).candidates.front().kernels;
+}
+
+const bound::Plan& plan_of(const Binding& binding) {
+  return std::get<bound::Fused>(binding.steps.front()).candidates.front();
+}
+
+struct TileVariant {
+  std::vector<bool> is_restrict;
+  std::shared_ptr<const Variant> variant;
+};
+
+}  // namespace
+
+struct TileProgram::State {
+  State(Runtime& runtime, TileContract contract, ProgramOptions options)
+      : runtime(runtime), contract(std::move(contract)), options(std::move(options)) {}
+
+  std::vector<KernelSource> lower(const Device& device, Facts& facts, std::vector<bool> is_restrict) const {
+    std::vector<KernelSource> sources;
+    for (const tile::Function& kernel : definition.kernels) {
+      is_restrict.resize(kernel.buffers.size());
+      sources.push_back(tile::lower(kernel, device, facts, is_restrict));
+    }
+    return sources;
+  }
+
+  std::shared_ptr<const Variant> compile(const std::vector<std::int64_t>& symbols,
+                                         const std::vector<bool>& is_restrict, Executor& executor) const {
+    Facts facts(symbols);
+    CompiledPlan plan = {.scheduler = "tile"};
+    for (KernelSource& source : lower(options.device.value_or(executor.device()), facts, is_restrict)) {
+      const Binary& binary = runtime.compile(
+          {source.name, source.source, executor.device().architecture, executor.flavor(options.debug)});
+      plan.kernels.push_back({std::move(source), &binary, &executor.load(binary)});
+    }
+    Variant variant = {.executor = executor,
+                       .guards = {facts.guards().begin(), facts.guards().end()},
+                       .steps = {CompiledStep{.candidates = {std::move(plan)}}}};
+    for (const TileTensor& tensor : definition.tensors) {
+      variant.buffers.push_back(input_buffer(tensor.buffer, variant.buffers.size()));
+      variant.input_names.push_back(tensor.buffer.name);
+    }
+    return std::make_shared<const Variant>(std::move(variant));
+  }
+
+  // For a variant whose guards hold, and that the device still cannot launch.
+  [[noreturn]] void refuse_launch(const Variant& variant, Symbols symbols) const {
+    for (std::size_t i = 0; const CompiledKernel& kernel : kernels_of(variant)) {
+      const tile::Location& location = definition.kernels[i++].location;
+      LaunchShape shape =
+          launch_shape(kernel.source.grid, [&](const Expr& e) { return evaluate(e, symbols); });
+      if (block_count(shape) == 0 || kernel.loaded->fits(shape)) continue;
+      shape.blocks = {1, 1, 1};
+      if (kernel.loaded->fits(shape)) {
+        tile::fail(location,
+                   concat("the grid is (", join(evaluate_all(kernel.source.grid.blocks, symbols), ", "),
+                          "), but a GPU's is at most (2147483647, 65535, 65535)."));
+      }
+      tile::fail(location, concat("the GPU cannot hold a block of ", thread_count(shape), " threads with ",
+                                  kernel.binary->usage.registers, " registers each and ", shape.shared_bytes,
+                                  " bytes of shared memory. Use smaller tiles or fewer threads."));
+    }
+    throw InternalError("a variant does not suit the call that it was compiled for");
+  }
+
+  std::shared_ptr<const Variant> find_variant(Symbols symbols, const std::vector<bool>& is_restrict,
+                                              const Executor& executor) {
+    const std::lock_guard lock(mutex);
+    for (const TileVariant& known : variants) {
+      if (&known.variant->executor == &executor && known.is_restrict == is_restrict &&
+          known.variant->admits(symbols))
+        return known.variant;
+    }
+    return nullptr;
+  }
+
+  // Compiling holds no lock. Threads that need the same variant at once each lower it, and share its kernels.
+  std::shared_ptr<const Binding> bind(const TileCall& call, const Overlaps& overlaps, TileHost& host) {
+    const std::vector<std::int64_t> symbols = contract.check(call.inputs, call.scalars);
+    contract.check_promises(overlaps);
+    enter(call, host);
+    const std::vector<bool> is_restrict = contract.restricted(overlaps);
+    Executor& executor = call.ordinal == cpu_ordinal
+                             ? runtime.emulator(options.device.value_or(device_named("sm_90")))
+                             : runtime.gpu(call.ordinal);
+    std::shared_ptr<const Variant> variant = find_variant(symbols, is_restrict, executor);
+    if (!variant) {
+      host.wait_for([&] { variant = compile(symbols, is_restrict, executor); });
+      const std::lock_guard lock(mutex);
+      if (variants.size() == most_variants) variants.erase(variants.begin());
+      variants.push_back({is_restrict, variant});
+    }
+    if (auto binding = bind_variant(variant, symbols, contract.layouts(symbols))) return binding;
+    refuse_launch(*variant, symbols);
+  }
+
+  void enter(const TileCall& call, TileHost& host) const {
+    if (host.enter(call.ordinal)) return;
+    const tile::Buffer& first = contract.input(0).buffer;
+    tile::fail(first.location, concat("argument '", first.name,
+                                      "' is on the CPU. Move the arguments to a GPU, or "
+                                      "set WARPWELD_DEVICE=emulator to run the kernel in the emulator."));
+  }
+
+  std::shared_ptr<const Binding> recall(const CallKey& key) {
+    const std::lock_guard lock(mutex);
+    const auto known = bindings.find(bytes_of(key));
+    return known != bindings.end() ? known->second : nullptr;
+  }
+
+  void remember(const CallKey& key, const std::shared_ptr<const Binding>& binding) {
+    const std::lock_guard lock(mutex);
+    if (bindings.size() == most_bindings) bindings.clear();
+    bindings.try_emplace(std::string(bytes_of(key)), binding);
+  }
+
+  // A warning that the host turns into an error is given again.
+  void warn_once(const TileCall& call, const Overlaps& overlaps, TileHost& host) {
+    for (const std::size_t pair : overlaps) {
+      if (has_warned[pair]) continue;
+      if (const auto warning = contract.warning(contract.pairs()[pair], call.inputs)) {
+        host.warn(*warning);
+        has_warned[pair] = true;
+      }
+    }
+  }
+
+  Runtime& runtime;
+  const TileContract contract;
+  const ProgramOptions options;
+  const TileDefinition& definition = contract.definition();
+  std::vector<std::atomic<bool>> has_warned = std::vector<std::atomic<bool>>(contract.pairs().size());
+
+  std::mutex mutex;                   // Guards what follows.
+  std::vector<TileVariant> variants;  // Oldest first.
+  std::unordered_map<std::string, std::shared_ptr<const Binding>, HashBytes, std::equal_to<>> bindings;
+};
+
+TileProgram::TileProgram(Runtime& runtime, TileContract contract, ProgramOptions options)
+    : state_(std::make_unique<State>(runtime, std::move(contract), std::move(options))) {}
+
+TileProgram::~TileProgram() = default;
+
+const TileContract& TileProgram::contract() const { return state_->contract; }
+
+std::size_t TileProgram::variant_count() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->variants.size();
+}
+
+void TileProgram::run(const TileCall& call, TileHost& host) const {
+  const TileContract& contract = state_->contract;
+  std::array<std::byte, 2048> stack;  // A small call makes no use of the heap here.
+  std::pmr::monotonic_buffer_resource arena(stack.data(), stack.size());
+  Overlaps overlaps(&arena);
+  CallKey key(&arena);
+  key.reserve(stack.size() / 2 / sizeof key[0]);
+  find_overlaps(contract, call.inputs, overlaps);
+  fill_key(contract, call, overlaps, key);
+
+  std::shared_ptr<const Binding> binding = state_->recall(key);
+  if (binding) {
+    state_->enter(call, host);
+  } else {
+    binding = state_->bind(call, overlaps, host);
+    state_->remember(key, binding);
+  }
+  state_->warn_once(call, overlaps, host);
+
+  Executor& executor = binding->variant->executor;
+  std::pmr::vector<HostTensor> tensors(binding->inputs.size(), &arena);
+  for (std::size_t i = 0; i < call.inputs.size(); ++i)
+    tensors[contract.inputs()[i]].data = call.inputs[i].data;
+  for (const std::size_t output : contract.outputs()) {
+    tensors[output].data = host.allocate_output(binding->inputs[output].view());
+    executor.mark_unwritten({tensors[output].data, binding->buffers[output].bytes});
+  }
+
+  const bound::Plan& plan = plan_of(*binding);
+  state_->runtime.counters().launches += std::ssize(plan.launches);
+  if (executor.is_emulator()) {
+    host.wait_for([&] { Launcher(*binding, call.scalars, nullptr).launch(plan, tensors); });
+  } else {
+    Launcher(*binding, call.scalars, host.stream()).launch(plan, tensors);
+  }
+}
+
+std::vector<KernelSource> TileProgram::sources(const TileCall* call, const Device& device) const {
+  const TileContract& contract = state_->contract;
+  Facts facts(call != nullptr ? contract.check(call->inputs, call->scalars) : contract.typical_symbols());
+  Overlaps overlaps;
+  if (call != nullptr) find_overlaps(contract, call->inputs, overlaps);
+  contract.check_promises(overlaps);
+  return state_->lower(device, facts, contract.restricted(overlaps));
+}
+
+}  // namespace warpweld
