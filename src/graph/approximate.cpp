@@ -55,6 +55,13 @@ std::vector<bool> find_delicate_nodes(const Graph& graph) {
   return delicate;
 }
 
+// As a mean does. What it divides has rounding errors of its own.
+bool divides_by_count(const Graph& graph, const Node& quotient) {
+  const Node* divisor = &graph[quotient.operands[1]];
+  while (divisor->is<op::Cast>() || divisor->is<op::View>()) divisor = &graph[divisor->operands.front()];
+  return divisor->is<op::Constant>() || divisor->is<op::Iota>();
+}
+
 // 1 + erf(x) and 1 + tanh(x) have short forms that are accurate near 0, which erf and tanh alone do not.
 std::optional<Node> as_one_plus(const Graph& graph, const Node& sum) {
   for (const std::size_t one : {0, 1}) {
@@ -108,7 +115,8 @@ Graph approximate(const Graph& graph) {
   return rewrite(graph, [&](Graph& result, Node node, NodeId old) {
     if (!coarse[index_of(old)]) return result.add(std::move(node));
     if (is_op(node, ScalarOp::Exp)) node.op = op::Elementwise{ScalarOp::FastExp};
-    if (is_op(node, ScalarOp::Div) && !delicate[index_of(old)] && !divides_float16(result, node))
+    if (is_op(node, ScalarOp::Div) && (!delicate[index_of(old)] || divides_by_count(result, node)) &&
+        !divides_float16(result, node))
       node = approximate_division(result, node);
     if (is_op(node, ScalarOp::Add) && node.dtype == DType::Float32)
       node = as_one_plus(result, node).value_or(node);

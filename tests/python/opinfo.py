@@ -10,16 +10,21 @@ from collections import Counter
 
 import torch
 from torch import Tensor
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
-from harness import BOOL, FLOATS, INTEGERS, name_of, observe, twins
+from harness import BOOL, FLOATS, INTEGERS, difference, name_of, observe, twins
 from judging import describe, problems_of, tallied, without_dynamo
 from opinfo_exclusions import exclusion
 from warpweld.frontend import compat
 
-OPERATORS = {op.full_name: op for op in op_db}
+FOREACH = [
+    op
+    for kind in ("unary", "binary", "pointwise", "reduce", "other")
+    for op in getattr(database, f"foreach_{kind}_op_db")
+]
+OPERATORS = {op.full_name: op for op in (*database.op_db, *FOREACH)}
 MOST_ELEMENTS = 1 << 17
 
 
@@ -64,7 +69,8 @@ def variations(op, dtype, device):
     """Each sample as it is and strided, without and with gradients."""
     has_gradient = op.supports_autograd and op.supports_dtype(dtype, device) and dtype.is_floating_point
     has_gradient = has_gradient and dtype in op.supported_backward_dtypes(device)
-    samples = [*op.sample_inputs(device, dtype, requires_grad=has_gradient, set_seed=False)]
+    settings = {"num_input_tensors": [2]} if op.name.startswith("_foreach") else {"set_seed": False}
+    samples = [*op.sample_inputs(device, dtype, requires_grad=has_gradient, **settings)]
     samples += edge_samples(op, dtype, device)
     for (number, sample), strided, backward in itertools.product(enumerate(samples), *[(False, True)] * 2):
         tensors = tensors_of(sample)
@@ -88,7 +94,7 @@ def as_function(op, sample, differentiable):
     """Of the sample's tensors alone. A view is copied, or no kernel would follow its index function."""
     leaves, structure = leaves_of(sample)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    operator = op.get_op()
+    operator = op.get_op() or op.inplace_variant
 
     def fn(*tensors):
         filled = list(leaves)
@@ -132,7 +138,11 @@ def try_sample(op, sample, strided, backward, dynamic):
         if not wanted:
             got.pop(f"args[{position}].grad", None)
     problems = problems_of(got, want, fn, args, backward, strides=False)
-    return "failed" if problems else f"right {where[0]}", problems
+    if problems:
+        return "failed", problems
+    # Results take their strides from PyTorch's tracer, which does not always agree with its kernels.
+    has_other_strides = any("strides" in (difference(got[name], want[name]) or "") for name in want)
+    return f"right {where[0]}" + ", but for strides" * has_other_strides, []
 
 
 def summary(sample):
