@@ -16,7 +16,7 @@ EXCLUSIONS = [
     Exclusion("the contents are undefined", r"(new_)?empty\w*|resize_(as_)?"),
     Exclusion(
         "random numbers are not eager's",
-        r"rand\w*|normal.*|uniform|bernoulli|exponential|cauchy|geometric|log_normal|multinomial"
+        r"rand\w*|normal.*|uniform|bernoulli|exponential|cauchy|geometric|log_normal|multinomial|(svd|pca)_lowrank"
         r"|nn.functional.(\w*dropout.*|rrelu|fractional_max_pool.d|multi_head_attention_forward)",
     ),
     Exclusion(

@@ -273,6 +273,18 @@ def update(p, x):
     p.update(f"{target}{part}.{method}", target)
 
 
+def keep_statistic(p, x):
+    """A small argument takes in a reduction, as a running mean does. Its old or new contents may be used too."""
+    axes = axes_of(p, x)
+    if not (result := p.add(reduction(p, x, axes, True))):
+        return
+    running = p.argument([list(value.shape) for value in p.evaluate(result)])
+    uses_old = p.chance(0.4) and p.add(f"{x} - {running} + {result}")
+    p.update(f"{running}.add_({result}.long().to({running}.dtype))", running)
+    if not uses_old and p.chance(0.5):
+        p.add(f"{x} + {running}")
+
+
 # Arithmetic that rounds
 
 
@@ -294,34 +306,12 @@ MOVES = (permute, reshape, reshape, cut, rearrange, rearrange, pad, concatenate,
 
 # Each kind of program, with its steps. One that is listed twice is drawn twice as often.
 KINDS = {
-    "transposes": (
-        permute,
-        reshape,
-        cut,
-        rearrange,
-        pad,
-        concatenate,
-        assign,
-        convert,
-        update,
-        *[combine] * 5,
-    ),
     "moves": (*MOVES, *MOVES, pool, look_up, scatter, convert, *[combine] * 6),
-    "reductions": (
-        *MOVES,
-        convert,
-        *[combine, reduce, reduce_and_spread] * 4,
-        reduce_both_ways,
-        reduce_both_ways,
-    ),
+    "transposes": (permute, reshape, cut, rearrange, pad, concatenate, assign, convert, update, *[combine] * 5),
+    "reductions": (*MOVES, convert, *[combine, reduce, reduce_and_spread] * 4, *[reduce_both_ways] * 2),
+    "long": (cut, rearrange, pad, convert, reduce, scan, scan, update, keep_statistic, *[combine, reduce_and_spread] * 3),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
-    "updates": (
-        *MOVES,
-        scan,
-        *[combine, reduce_and_spread, reduce_both_ways, update, update] * 2,
-        reduce,
-        call_library,
-    ),
+    "updates": (*MOVES, scan, reduce, call_library, *[combine, reduce_and_spread, reduce_both_ways, keep_statistic, update] * 3),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),
     "gradients": (*MOVES, pool, scan, scatter, reduce, reduce_and_spread, *[combine, normalise] * 4),
-}
+}  # fmt: skip

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from harness import Tensors
 
-LARGEST = 100_000  # Elements of one tensor.
+LARGEST = 200_000  # Elements of one tensor.
 SIZES = (
     1,
     2,
@@ -69,6 +69,7 @@ class Call:
 class Program:
     def __init__(self, random, kind, dynamic):
         self.random, self.dynamic = random, dynamic
+        self.is_long = kind == "long"
         self.exact, self.crosses = kind != "gradients", kind == "transposes"
         self.calls = [Call() for _ in range(2 if dynamic or self.chance(0.1) else 1)]
         self.parameters, self.names, self.lines = [], [], []
@@ -100,12 +101,15 @@ class Program:
             shape.append(self.pick(*sizes[::-1]))
         if self.crosses or self.chance(0.3):
             shape = [self.pick(*SIDES), self.pick(*SIDES), *self.pick([], [], [2], [3], [2, 2])]
+        if self.is_long:  # On the tiny device, these need shared memory, clusters or the whole grid.
+            length = self.pick(*LONG_SIZES[3:], 65536)
+            shape = [length, self.pick(*[n for n in (1, 2, 3, 4, 8, 12, 16, 33) if n * length <= 140_000])]
         self.random.shuffle(shape)
         grown = {size: size + (size > 1) * self.pick(0, 1, 3, 8, size // 8) for size in sorted(set(shape))}
         return [shape, [grown[size] for size in shape] if self.dynamic else shape][: len(self.calls)]
 
     def _filled(self, shape, dtype):
-        offset = self.pick(0, 0, 0, 1, 2, 3, 4, 7)
+        offset = self.pick(*[0] * (3 + 7 * self.is_long), 1, 2, 3, 4, 7)
         low = 0 if dtype == "uint8" else -9
         maker = f"integers({low}, {self.pick(4, 12, 60)}, " if self.exact else "normal("
         return f"new.{maker}*{shape}, dtype=torch.{dtype}, offset={offset})"

@@ -14,14 +14,8 @@ from program_writer import Program, scope
 from warpweld._testing import overrides
 
 # A program's kind follows from its seed, in these shares. Gradients take several times as long as the others.
-ROTATION = (
-    *("moves", "reductions", "updates", "scans", "transposes") * 3,
-    "reductions",
-    "updates",
-    "overlaps",
-    "transposes",
-    "gradients",
-)
+COMMON = ("moves", "reductions", "updates", "scans", "transposes")
+ROTATION = (*COMMON * 3, "long", "long", "updates", "overlaps", "gradients")
 
 
 @dataclass
@@ -38,7 +32,9 @@ class Trial:
 def draw(random, kind, dynamic, device):
     program = Program(random, kind, dynamic)
     (program.overlapping_arguments if kind == "overlaps" else program.argument)(program.first_shapes())
-    steps = [random.choice(KINDS[kind]) for _ in range(random.randint(2, 6))]
+    steps = [
+        random.choice(KINDS[kind]) for _ in range(random.randint(*(1, 3) if program.is_long else (2, 6)))
+    ]
     for step in steps + [update] * (kind in ("updates", "overlaps")):
         if program[x := program.recent()].ndim:
             step(program, x)
@@ -47,6 +43,8 @@ def draw(random, kind, dynamic, device):
         "plan": program.pick(0, 0, 0, 1, 1, 2, 2, 3, 4, 5),
         "wide_offsets": program.chance(0.15),
     }
+    if program.is_long and program.chance(0.7):
+        target["device"] = "tiny"
     if device == "cuda" and target["device"] != "tiny":
         target["device"] = None
     return Trial(program.text(), not program.exact, dynamic, target)
