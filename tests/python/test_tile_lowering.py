@@ -1,0 +1,329 @@
+"""Layouts, reductions, copies and barriers of tile kernels. The emulator fails any kernel that has a race."""
+
+import pytest
+import torch
+
+import warpweld
+from tile_harness import assert_equal, build, on_both_gpus, thorough, whole_numbers
+from warpweld import tile as T
+
+REDUCTIONS = {
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+    "absmax": lambda x, dim: x.abs().amax(dim),
+    "abssum": lambda x, dim: x.abs().sum(dim),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "threads", "name", "dtype", "allocate"),
+    [
+        ((1, 1000), 1, 128, "sum", "float16", "fragment"),
+        ((7, 33), 0, 96, "max", "int32", "shared"),
+        ((3, 10, 12), 1, 50, "abssum", "float32", "fragment"),
+        thorough((32, 256), 1, 128, "min", "bfloat16", "fragment"),
+        thorough((256, 8), 0, 256, "absmax", "float64", "fragment"),
+        thorough((5, 1), 1, 32, "sum", "int64", "shared"),
+        thorough((4, 768), 1, 384, "max", "int8", "fragment"),
+        thorough((2, 3), 0, 1, "min", "int16", "fragment"),
+        thorough((2, 40000), 1, 64, "sum", "float32", "fragment"),
+    ],
+    ids=str,
+)
+def test_a_reduction_goes_along_any_axis_and_is_used_again(
+    device, shape, axis, threads, name, dtype, allocate
+):
+    rest = shape[:axis] + shape[axis + 1 :]
+    alloc, reduce = getattr(T, f"alloc_{allocate}"), getattr(T, f"reduce_{name}")
+
+    @T.prim_func
+    def kernel(X: T.Tensor(shape, dtype), Y: T.Tensor(shape, dtype)):
+        with T.Kernel(1, threads=threads):
+            x, total = alloc(shape, dtype), alloc(rest, dtype)
+            T.copy(X, x)
+            reduce(x, total, dim=axis)
+            for point in T.Parallel(*shape):
+                x[point] -= total[point[:axis] + point[axis + 1 :]]
+            T.copy(x, Y)
+
+    x = whole_numbers(device, *shape, dtype=dtype) - torch.tensor(4 if name == "max" else 0).to(
+        getattr(torch, dtype)
+    )
+    assert_equal(build(kernel)(x), x - REDUCTIONS[name](x, axis).unsqueeze(axis))
+
+
+def test_row_statistics_stay_in_registers(device):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((10, 256), "float16"), W: T.Tensor((256,), "float16"), Y: T.Tensor((10, 256), "float16")
+    ):
+        with T.Kernel(3) as bx:
+            x, w = T.alloc_fragment((4, 256), "float32"), T.alloc_fragment((256,), "float32")
+            top = T.alloc_fragment((4,), "float32")
+            T.copy(W, w)
+            T.copy(X[bx * 4, 0], x)
+            T.reduce_max(x, top)
+            for i in T.Parallel(4):
+                top[i] *= 2
+            for i in T.Parallel(4):
+                shift = top[i]
+                for j in T.Parallel(256):
+                    Y[bx * 4 + i, j] = (x[i, j] - shift) * w[j]
+
+    x, w = whole_numbers(device, 10, 256, dtype="float16"), whole_numbers(device, 256, dtype="float16")
+    compiled = build(kernel)
+    assert_equal(compiled(x, w), (x - 2 * x.amax(1, keepdim=True)) * w)
+    ptx = compiled.get_binaries(x, w)[0].ptx
+    assert ".shared" not in ptx
+    assert ".local" not in ptx
+    assert "st.global.v4" in ptx
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+@pytest.mark.parametrize("size", [(72, 40), thorough((33, 65))])
+def test_a_transpose(device, allocate, size):
+    m, n = T.symbolic("m"), T.symbolic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((m, n), "float32"), Y: T.Tensor((n, m), "float32")):
+        with T.Kernel(T.ceildiv(n, 32), T.ceildiv(m, 32)) as (bx, by):
+            tile, both = allocate((32, 32), "float32"), allocate((32, 32), "float32")
+            T.copy(X[by * 32, bx * 32], tile)
+            for i, j in T.Parallel(32, 32):
+                both[i, j] = tile[j, i] + 0 * tile[i, j]
+            T.copy(both, Y[bx * 32, by * 32])
+
+    x = torch.randn(size, device=device)
+    assert_equal(build(kernel)(x), x.T)
+
+
+def test_fragments_are_read_by_single_elements_and_in_serial_loops(device):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((6, 40), "float32"), Order: T.Tensor((40,), "int32"), Y: T.Tensor((40,), "float32")
+    ):
+        with T.Kernel(1, threads=64):
+            x, y = T.alloc_fragment((6, 40), "float32"), T.alloc_fragment((40,), "float32")
+            total, weights = T.alloc_fragment((1,), "float32"), T.alloc_fragment((6,), "float32")
+            T.copy(X, x)
+            T.reduce_sum(x, weights, dim=1)
+            T.clear(y)
+            for k in T.serial(6):
+                for j in T.Parallel(40):
+                    y[j] += x[k, j] * weights[k]
+            T.reduce_max(y, total, dim=0)
+            total[0] += x[5, 39]
+            for j in T.Parallel(40):
+                Y[j] = y[Order[j]] - total[0]
+
+    x, order = whole_numbers(device, 6, 40), torch.randperm(40, device=device)
+    y = (x * x.sum(1, keepdim=True)).sum(0)
+    assert_equal(build(kernel)(x, order.int()), y[order] - y.max() - x[5, 39])
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(1, False), thorough(0, True)])
+def test_a_cumulative_sum(device, axis, reverse):
+    @T.prim_func
+    def kernel(X: T.Tensor((5, 70), "float32"), Y: T.Tensor((5, 70), "float32")):
+        with T.Kernel(1):
+            x = T.alloc_fragment((5, 70), "float32")
+            T.copy(X, x)
+            T.cumsum(x, dim=axis, reverse=reverse)
+            T.copy(x, Y)
+
+    x = whole_numbers(device, 5, 70)
+    assert_equal(build(kernel)(x), x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis))
+
+
+def vector_sum():
+    n = T.symbolic("n")
+    Vector = T.Tensor((n,), "float32")
+
+    @T.prim_func
+    def kernel(A: Vector, B: Vector, C: Vector):
+        with T.Kernel(T.ceildiv(n, 512)) as bx:
+            a, b = T.alloc_shared((512,), "float32"), T.alloc_shared((512,), "float32")
+            T.copy(A[bx * 512], a)
+            T.copy(B[bx * 512], b)
+            for i in T.Parallel(512):
+                a[i] += b[i]
+            T.copy(a, C[bx * 512])
+
+    return kernel
+
+
+def test_a_copy_takes_the_best_way_that_the_call_allows(device):
+    kernel = build(vector_sum())
+    a, b = whole_numbers(device, 1536), torch.randn(1536, device=device)
+    for part, way in [(slice(None), "bulk_load("), (slice(1201), "tensor_load("), (slice(1, 1025), "load<1")]:
+        assert_equal(kernel(a[part], b[part]), (a + b)[part])
+        source = kernel.get_kernel_source(a[part], b[part], arch="sm_90")
+        assert way in source
+        assert source.count("barrier_expect(") == (way != "load<1")
+
+
+@on_both_gpus
+@pytest.mark.parametrize(
+    ("tile", "dtype"),
+    [
+        ((3, 40), "float16"),
+        thorough((2, 640), "float32"),
+        thorough((520, 16), "uint8"),
+        thorough((8, 6), "float64"),
+        thorough((1, 300), "float32"),
+    ],
+    ids=str,
+)
+def test_a_pipelined_copy_reads_zeros_outside_its_tensor(device, gpu, tile, dtype):
+    rows, columns = tile
+
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((2 * rows + 1, columns), dtype),
+        Starts: T.Tensor((5,), "int32"),
+        Y: T.Tensor((5, *tile), dtype),
+    ):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_shared(tile, dtype)
+            for k in T.Pipelined(5, num_stages=2):
+                start = Starts[k]
+                T.copy(X[start : start + rows, :], x)
+                T.copy(x, Y[k, :, :])
+
+    x, starts = whole_numbers(device, 2 * rows + 1, columns, dtype=dtype), [1, -1, 2 * rows, 0, 3 * rows]
+    padded = torch.nn.functional.pad(x, (0, 0, 1, 3 * rows))
+    result = build(kernel, gpu)(x, torch.tensor(starts, dtype=torch.int32, device=device))
+    assert_equal(result, torch.stack([padded[start + 1 : start + 1 + rows] for start in starts]))
+
+
+@on_both_gpus
+def test_a_tile_that_outlives_its_iteration_is_not_fetched_early(device, gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 64), "float32"), Y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            earlier, last = T.alloc_shared((64,), "float32"), T.alloc_shared((64,), "float32")
+            y = T.alloc_fragment((64,), "float32")
+            T.clear(earlier)
+            T.clear(y)
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(X[k, :], last)
+                for i in T.Parallel(64):
+                    y[i] += earlier[63 - i] * last[i]
+                T.copy(X[k, :], earlier)
+            for i in T.Parallel(64):
+                Y[i] = y[i] + last[i]
+
+    x = whole_numbers(device, 4, 64)
+    assert_equal(build(kernel, gpu)(x), (x[:-1].flip(1) * x[1:]).sum(0) + x[3])
+
+
+def test_barriers_separate_threads_that_talk_through_memory(device):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((128,), "float32"), Tickets: T.Tensor((1,), "int32"), Y: T.Tensor((2, 128), "float32")
+    ):
+        with T.Kernel(2):
+            tx = T.get_thread_binding()
+            s = T.alloc_shared((128,), "float32")
+            row = T.atomic_add(Tickets[0], 1, return_prev=True)
+            s[tx] = X[tx]
+            width = T.alloc_var("int32", 64)
+            while width > 0:
+                if tx < width:
+                    s[tx] += s[tx + width]
+                width //= 2
+            Y[row, tx] = s[0] + tx
+            mirrored = Y[row, 127 - tx]
+            Y[row, tx] = mirrored
+            Y[row, 0] += 1
+
+    x, tickets = whole_numbers(device, 128), torch.zeros(1, dtype=torch.int32, device=device)
+    wanted = x.sum() + torch.arange(127, -1, -1, device=device) + torch.eye(128, device=device)[0]
+    assert_equal(build(kernel)(x, tickets), wanted.expand(2, 128))
+    assert tickets.item() == 2
+
+
+def test_threads_load_vectors_into_their_own_arrays(device):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((6, 200), "float16"), X: T.Tensor((200,), "float16"), Y: T.Tensor((6,), "float32")
+    ):
+        with T.Kernel(2, threads=(16, 4)) as bx:
+            tk, tn = T.get_thread_bindings()[:2]
+            a, x = T.alloc_local((8,), "float16"), T.alloc_local((8,), "float16")
+            own, sums = T.alloc_local((1,), "float32"), T.alloc_shared((4,), "float32")
+            T.clear(own)
+            T.clear(sums)
+            for k in T.serial(tk * 8, 200, 128):
+                T.copy(X[k : k + 8], x)
+                for v in T.vectorized(8):
+                    a[v] = A[bx * 4 + tn, k + v]
+                for v in T.serial(8):
+                    own[0] += a[v] * x[v]
+            T.atomic_add(sums[tn], own[0])
+            Y[bx * 4 + tn] = sums[tn]
+
+    a, x = whole_numbers(device, 6, 200, dtype="float16"), whole_numbers(device, 200, dtype="float16")
+    compiled = build(kernel)
+    assert_equal(compiled(a, x), (a * x).float().sum(1))
+    assert compiled.get_kernel_source(a, x).count("load<8") == 2
+
+
+def test_widened_accesses_keep_their_order_and_their_conditions(device):
+    n = T.symbolic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((n,), "float32"), Y: T.Tensor((n,), "float32"), Z: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, 512)) as bx:
+            for i in T.Parallel(512):
+                at = bx * 512 + i
+                if X[at] > 0:
+                    Y[at] = X[at] + X[at + 4]
+                Z[at] += Y[at]
+
+    x = whole_numbers(device, 1001)
+    for overlap in (False, True):
+        y = torch.ones_like(x)
+        z = y if overlap else torch.ones_like(x)
+        build(kernel, out_idx=None)(x, y, z)
+        wanted = torch.where(x > 0, x + torch.nn.functional.pad(x[4:], (0, 4)), 1)
+        assert_equal(z, wanted + (wanted if overlap else 1))
+
+
+def test_tiles_that_are_not_used_together_share_memory(device):
+    def kernel_with(keeps_first):
+        @T.prim_func
+        def kernel(X: T.Tensor((20000,), "float64"), Y: T.Tensor((20000,), "float64")):
+            with T.Kernel(1, threads=256):
+                first, second = T.alloc_shared((20000,), "float64"), T.alloc_shared((20000,), "float64")
+                T.copy(X, first)
+                T.copy(first, Y)
+                T.copy(Y, second)
+                for i in T.Parallel(20000):
+                    Y[i] = second[19999 - i] + (first[i] if keeps_first else 0)
+
+        return kernel
+
+    x = whole_numbers(device, 20000, dtype="float64")
+    assert_equal(build(kernel_with(False))(x), x.flip(0))
+    with pytest.raises(
+        warpweld.Error, match=r"test_tile_lowering.py:\d+: .* bytes of shared memory.*'first' takes 160000"
+    ):
+        build(kernel_with(True))(x)
+
+
+def test_iterations_that_update_one_element_are_an_error():
+    def define():
+        @T.prim_func
+        def kernel(X: T.Tensor((8, 64), "float32"), Y: T.Tensor((8,), "float32")):
+            with T.Kernel(1):
+                total = T.alloc_fragment((8,), "float32")
+                for i, j in T.Parallel(8, 64):
+                    total[i] += X[i, j]
+                T.copy(total, Y)
+
+        return build(kernel).get_kernel_source()
+
+    with pytest.raises(warpweld.Error, match=r"test_tile_lowering.py:\d+: layouts conflict: .*'j'.*'total'"):
+        define()
