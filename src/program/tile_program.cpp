@@ -125,9 +125,8 @@ struct TileProgram::State {
       if (block_count(shape) == 0 || kernel.loaded->fits(shape)) continue;
       shape.blocks = {1, 1, 1};
       if (kernel.loaded->fits(shape)) {
-        tile::fail(location,
-                   concat("the grid is (", join(evaluate_all(kernel.source.grid.blocks, symbols), ", "),
-                          "), but a GPU's is at most (2147483647, 65535, 65535)."));
+        tile::fail(location, concat("the grid has ", evaluate(product(kernel.source.grid.blocks), symbols),
+                                    " blocks, but a GPU takes fewer than 2^31."));
       }
       tile::fail(location, concat("the GPU cannot hold a block of ", thread_count(shape), " threads with ",
                                   kernel.binary->usage.registers, " registers each and ", shape.shared_bytes,

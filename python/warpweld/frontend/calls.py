@@ -37,6 +37,15 @@ def is_collective(target: Any) -> bool:
     return isinstance(target, compat.OpOverload) and "c10d" in target.namespace
 
 
+def is_tile_kernel(step: Step) -> bool:
+    """One that writes to its arguments comes wrapped by functionalization."""
+    return any(
+        str(each).startswith("warpweld.run_tile")
+        for each in (step.target, *step.args[:1])
+        if isinstance(each, compat.OpOverload)
+    )
+
+
 def has_effects(step: Step) -> bool:
     """Whether a call must be made even if its result is unused, and in its place among the others that must."""
     if not isinstance(step.target, compat.OpOverload):
@@ -51,7 +60,11 @@ def has_effects(step: Step) -> bool:
 
 def is_fallback(step: Step) -> bool:
     """Whether a call does work on tensors that generated kernels might have done."""
-    if step.target in (operator.getitem, random.seeds, aten.view.dtype) or is_library(step.target):
+    if (
+        step.target in (operator.getitem, random.seeds, aten.view.dtype)
+        or is_library(step.target)
+        or is_tile_kernel(step)
+    ):
         return False
     if compat.returns_view(step.target) and any(
         getattr(each.type, "dtype", None) in float8.FORMATS for each in (step, *step.inputs)

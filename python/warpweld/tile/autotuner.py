@@ -180,7 +180,7 @@ class _TunedDirect(_Tuned):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self._inner.named(args, kwargs)
         config = (
-            self.traced((), self._inner.described(given))
+            self.traced("for_dynamo", (), self._inner.described(given))
             if is_dynamo_compiling()
             else self.compile(**given).config
         )

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+import functools
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
+from warpweld import _core, host
 from warpweld.errors import UserError
 from warpweld.options import overrides_in_force
 from warpweld.tile import tracing
@@ -26,20 +29,21 @@ from warpweld.tile.specializing import Specializer, frozen
 from warpweld.tile.translation import Translation, located
 from warpweld.tile.values import Symbol
 
+Returned = int | tuple[int, ...] | None  # Places among a kernel's outputs.
+
 _MOST_LAYOUTS = 1024
-_LAYOUT = "<layout>"
+_FACTS = ("shape", "strides", "dtype")
 
 
-def _layout_of(argument: Any) -> Any:
-    """All that a kernel may be specialized for, as plain values."""
-    if not hasattr(argument, "shape") or not hasattr(argument, "__dlpack__"):
+def _described(argument: Any) -> Any:
+    """All of an argument that a kernel may be specialized for, as plain values."""
+    if argument is None or type(argument) is tuple:
         return argument
-    strides = (
-        argument.stride()
-        if hasattr(argument, "stride")
-        else [n // argument.itemsize for n in argument.strides]
-    )
-    return _LAYOUT, tuple(argument.shape), tuple(strides), argument.dtype
+    if isinstance(argument, torch.Tensor):
+        return tuple(argument.shape), tuple(argument.stride()), argument.dtype
+    if hasattr(argument, "__dlpack__") and hasattr(argument, "strides"):
+        return argument.shape, tuple([n // argument.itemsize for n in argument.strides]), argument.dtype
+    return "no layout"
 
 
 class _Undeclared:
@@ -47,7 +51,7 @@ class _Undeclared:
 
     def __init__(self, name: str, layout: Any, answers: list[Any]) -> None:
         self._name, self._answers = name, answers
-        self.facts = dict(zip(("shape", "strides", "dtype"), layout[1:], strict=True)) if layout else {}
+        self.facts = dict(zip(_FACTS, layout, strict=True)) if layout else {}
 
     def __getattr__(self, fact: str) -> Any:
         if fact not in self.facts:
@@ -77,6 +81,7 @@ class _Pass(Interpreter):
         }
         super().__init__(owner.source, visible_names(owner.function), {**given, **self.undeclared})
         self.sizes: dict[str, int] = {}  # Of each `T.const`.
+        self.sources: list[tuple[str, str, int]] = []  # Where they were read: argument, fact and axis.
 
     def declare(self, name: str, annotation: Any) -> None:
         if (tensor := self.undeclared.pop(name, None)) is None:
@@ -101,9 +106,10 @@ class _Pass(Interpreter):
                 raise UserError(
                     f"argument '{name}' has shape {tensor.facts['shape']}, but is declared with shape {declared.shape}."
                 )
-            for size, actual in zip(sizes, tensor.facts[fact], strict=True):
+            for axis, (size, actual) in enumerate(zip(sizes, tensor.facts[fact], strict=True)):
                 if isinstance(size, Symbol) and any(size is each for each in constants):
                     self.sizes.setdefault(size.name, actual)
+                    self.sources.append((name, fact, axis))
 
         def filled(sizes: Any, fact: str) -> Any:
             return sizes and [
@@ -121,7 +127,19 @@ class _Pass(Interpreter):
 
 class _Specialized(NamedTuple):
     kernel: JITKernel
-    returned: int | tuple[int, ...] | None  # Places among the kernel's outputs.
+    returned: Returned
+
+
+def _result(outputs: Any, returned: Returned) -> Any:
+    if isinstance(returned, tuple):
+        return tuple([_result(outputs, place) for place in returned])
+    return None if returned is None else outputs[returned] if isinstance(outputs, list) else outputs
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) == _MOST_LAYOUTS:
+        cache.clear()
+    cache[key] = value
 
 
 class DirectFunction(Specializer):
@@ -151,6 +169,10 @@ class DirectFunction(Specializer):
             for name, each in self.signature.parameters.items()
             if each.default is not each.empty
         }
+        self._call_key: Any = functools.partial(
+            _core.call_key, host.pytorch(), torch.Tensor, torch.nn.Parameter
+        )
+        self._shortcuts: dict[Hashable, tuple[JITKernel, list[int], Returned]] = {}
         self._by_layouts: dict[Hashable, _Specialized] = {}
         self._by_sizes: dict[Hashable, _Specialized] = {}
 
@@ -165,30 +187,60 @@ class DirectFunction(Specializer):
     def described(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Without the tensors' memory and the scalars' values."""
         return {
-            name: value
-            if name not in self.runtime_names or value is None or type(value) is tuple
-            else _layout_of(value)
-            if hasattr(value, "ndim") and hasattr(value, "__dlpack__")
-            else "a scalar"
-            for name, value in given.items()
+            name: _described(value) if name in self.runtime_names else value for name, value in given.items()
         }
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _completed(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = {**self._defaults, **self.named(args, kwargs)}
-        if len(given) != len(self._names):
+        if len(given) != len(self._names) or any(name not in given for name in self._names):
             raise UserError(
                 f"{self.place}: '{self.source.node.name}' takes {', '.join(self._names)}, but is given {', '.join(given)}."
             )
+        return given
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            handle, returned = self.traced((), self.described(given))
-            outputs = tracing.call(handle, [given[name] for name in handle[1]], {})
-        else:
-            kernel, returned = self._specialized(self.described(given))
-            outputs = kernel(*[given[name] for name in kernel.names])
-        outputs = outputs if isinstance(outputs, list) else [outputs]
-        if isinstance(returned, tuple):
-            return tuple([outputs[place] for place in returned])
-        return None if returned is None else outputs[returned]
+            given = self._completed(args, kwargs)
+            handle, returned = self.traced("for_dynamo", (), self._with_few_sizes(self.described(given)))
+            return _result(tracing.call(handle, [given[name] for name in handle[1]], {}), returned)
+        try:
+            key = self._call_key(args, kwargs, overrides_in_force.get())[0]
+            shortcut = self._shortcuts.get(key)
+        except TypeError:  # An argument is no plain tensor, and cannot be hashed either.
+            key = shortcut = None
+        if shortcut is None:
+            kernel, returned = self._specialized(self.described(self._completed(args, kwargs)))
+            places = [*self._names[: len(args)], *kwargs, *self._defaults]
+            shortcut = kernel, [places.index(name) for name in kernel.names], returned
+            if key is not None:
+                _remember(self._shortcuts, key, shortcut)
+        kernel, picks, returned = shortcut
+        values = (*args, *kwargs.values(), *self._defaults.values())
+        return _result(kernel(*[values[pick] for pick in picks]), returned)
+
+    def _with_few_sizes(self, given: dict[str, Any]) -> dict[str, Any]:
+        """With 1 for the sizes that choose no kernel, so that Dynamo may keep them dynamic."""
+        kept = self.traced("sizes_that_matter", (), self._masked(given, ()))
+        return given if kept is None else self._masked(given, kept)
+
+    def _masked(self, given: Mapping[str, Any], kept: Collection[tuple[str, str, int]]) -> dict[str, Any]:
+        def masked(name: str, fact: str, sizes: Any) -> Any:
+            return tuple([n if (name, fact, axis) in kept else 1 for axis, n in enumerate(sizes)])
+
+        return {
+            name: (masked(name, "shape", value[0]), masked(name, "strides", value[1]), value[2])
+            if name in self.runtime_names and type(value) is tuple
+            else value
+            for name, value in given.items()
+        }
+
+    def sizes_that_matter(self, **given: Any) -> tuple[tuple[str, str, int], ...] | None:
+        """None if any may."""
+        with contextlib.suppress(UserError):
+            first = self._first_pass(given)
+            if all(isinstance(answer, DataType) for answer in first.answers):
+                return tuple(first.sources)
+        return None
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """In place of the tensors, each `T.const` may be given by name."""
@@ -202,9 +254,8 @@ class DirectFunction(Specializer):
     def _specialized(self, given: dict[str, Any]) -> _Specialized:
         key = frozen(given), overrides_in_force.get()
         if (found := self._by_layouts.get(key)) is None:
-            if len(self._by_layouts) == _MOST_LAYOUTS:
-                self._by_layouts.clear()
-            found = self._by_layouts[key] = self._translate(given)
+            found = self._translate(given)
+            _remember(self._by_layouts, key, found)
         return found
 
     def _start(self, translation: Translation, given: Mapping[str, Any], is_first: bool) -> _Pass:
@@ -218,28 +269,31 @@ class DirectFunction(Specializer):
                     body.declare(parameter.arg, self._annotations[parameter.arg])
         return body.run()
 
-    def _translate(self, given: dict[str, Any]) -> _Specialized:
+    def _first_pass(self, given: Mapping[str, Any]) -> _Pass:
         named = {name: value for name, value in given.items() if name not in self._names}
         with translating(self.source) as translation:
             translation.constants = dict(named)
             first = self._start(translation, given, is_first=True)
             with contextlib.suppress(_AllDeclared):
                 self._run(first)
-            sizes = first.sizes | named
-            for name in translation.constants.keys() - sizes.keys():
+            first.sizes |= named
+            for name in translation.constants.keys() - first.sizes.keys():
                 raise located(
                     translation.location,
                     f"T.const('{name}') is not by itself a size or a stride of an argument.",
                 )
+        return first
 
+    def _translate(self, given: dict[str, Any]) -> _Specialized:
+        first = self._first_pass(given)
         fixed = {
             name: value is None if name in self.runtime_names else value
             for name, value in sorted(given.items())
         }
-        key = frozen((fixed, sizes, first.answers)), overrides_in_force.get()
+        key = frozen((fixed, first.sizes, first.answers)), overrides_in_force.get()
         if key not in self._by_sizes:
             with translating(self.source) as translation:
-                translation.constants = dict(sizes)
+                translation.constants = dict(first.sizes)
                 result = self._run(self._start(translation, given, is_first=False))
                 returned = _places(result, translation)
                 function = PrimFunc(translation)
@@ -249,7 +303,7 @@ class DirectFunction(Specializer):
         return self._by_sizes[key]
 
 
-def _places(result: Any, translation: Translation) -> int | tuple[int, ...] | None:
+def _places(result: Any, translation: Translation) -> Returned:
     def place_of(tensor: Any) -> int:
         if not isinstance(tensor, Argument) or tensor not in translation.outputs:
             raise located(

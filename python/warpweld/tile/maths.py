@@ -146,7 +146,7 @@ shfl_sync, shfl_xor, shfl_down, shfl_up = map(
 
 
 def _warp_reduction(combine: Callable[[Any, Any], Any]) -> Callable[[Any], Value]:
-    def reduction(value: Any) -> Value:
+    def reduction(value: Any) -> Any:
         for distance in (16, 8, 4, 2, 1):
             value = value.named("partial") if isinstance(value, Value) else value
             value = combine(value, shfl_xor(value, distance))

@@ -36,7 +36,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """A key that tells apart what a kernel could, such as 1, 1.0 and True."""
     if isinstance(value, tuple | list):
         return tuple([each if type(each) in _PLAIN_TYPES else frozen(each) for each in value])
@@ -52,8 +52,10 @@ def frozen(value: Any) -> Hashable:
 
 
 @host.constant_for_dynamo
-def _for_dynamo(serial: int, args: Sequence[Any], names: Sequence[str], values: Sequence[Any]) -> Any:
-    return _by_serial[serial].for_dynamo(*args, **dict(zip(names, values, strict=True)))
+def _untraced(
+    serial: int, method: str, args: Sequence[Any], names: Sequence[str], values: Sequence[Any]
+) -> Any:
+    return getattr(_by_serial[serial], method)(*args, **dict(zip(names, values, strict=True)))
 
 
 def _call_traced(handle: tracing.Handle, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +78,7 @@ class Specializer:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return functools.partial(_call_traced, self.traced(args, kwargs))
+            return functools.partial(_call_traced, self.traced("for_dynamo", args, kwargs))
         return self.compile(*args, **kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
@@ -95,9 +97,9 @@ class Specializer:
         """What a traced call needs, as constants."""
         return self.compile(*args, **kwargs).handle
 
-    def traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Has Dynamo run `for_dynamo` once, and not look into it."""
-        return _for_dynamo(self._serial, _fixed(args), tuple(kwargs), _fixed(tuple(kwargs.values())))
+    def traced(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Has Dynamo run a method once, and not look into it."""
+        return _untraced(self._serial, method, _fixed(args), tuple(kwargs), _fixed(tuple(kwargs.values())))
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()

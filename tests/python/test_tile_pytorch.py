@@ -1,0 +1,140 @@
+"""Tile kernels inside functions that PyTorch traces."""
+
+import pytest
+import torch
+
+import warpweld
+from harness import assert_same, counted
+from warpweld import tile as T
+
+pytestmark = pytest.mark.filterwarnings("ignore::warpweld.OverlapWarning")
+
+n = T.dynamic("n")
+
+
+@T.jit(out_idx=-1)
+def scaling(block):
+    @T.prim_func
+    def kernel(x: T.Tensor((n,), "float32"), by: T.float32, plus: T.int32, y: T.Tensor((n + 1,), "float32")):
+        with T.Kernel(T.ceildiv(n + 1, block), threads=32) as b:
+            for i in T.Parallel(block):
+                y[b * block + i] = x[b * block + i] * by + plus
+
+    return kernel
+
+
+@T.prim_func
+def counting(x: T.Tensor((n,), "float32"), last: T.Tensor((1,), "float32"), y: T.Tensor((n,), "float32")):
+    with T.Kernel(1, threads=32):
+        for i in T.serial(n):
+            y[i] = x[i] + 1
+        last[0] = y[n - 1]
+
+
+@T.jit
+def transposed(x, block=32):
+    rows, columns = T.dynamic("rows"), T.const("columns")
+    x: T.Tensor((rows, columns), "float32")
+    y = T.empty((columns, rows), "float32")
+    with T.Kernel(1, threads=block):
+        for i, j in T.Parallel(rows, columns):
+            y[j, i] = x[i, j]
+    return y
+
+
+scale, count = scaling(64), T.compile(counting, out_idx=1)
+
+
+@pytest.fixture(params=["warpweld", "jit", pytest.param("inductor", marks=pytest.mark.thorough)])
+def compile(request):
+    if request.param == "jit":
+        return lambda fn, dynamic=None: warpweld.jit(fn)
+    return lambda fn, dynamic=None: torch.compile(fn, backend=request.param, fullgraph=True, dynamic=dynamic)
+
+
+def check(compiled, fn, *args):
+    ours, theirs = ([each.clone() for each in args] for _ in range(2))
+    with counted():
+        got = compiled(*ours)
+    for mine, reference in zip([got, *ours], [fn(*theirs), *theirs], strict=True):
+        assert_same(mine, reference)
+
+
+def test_outputs_flow_into_the_graph_at_any_size(new, compile):
+    def fn(x):
+        return scale(x + 1, 2.0, plus=x.shape[0]).relu()
+
+    compiled = compile(fn, dynamic=True)
+    for size in (10, 77):
+        check(compiled, fn, new.normal(size))
+
+
+def test_writes_reach_arguments_and_temporaries(new, compile):
+    def fn(x, y):
+        before, temporary = y * 2, torch.empty_like(x)
+        count(x, temporary)
+        return before + count(temporary, y) + y
+
+    check(compile(fn), fn, new.normal(9), new.normal(9))
+
+
+def test_overlapping_views_stay_one_memory(new, compile):
+    def fn(x):
+        memory = x * 2
+        return count(memory[:-1], memory[1:]) + count(x[:-2], x[2:]) + memory
+
+    check(compile(fn), fn, new.whole(12))
+
+
+def test_kernels_may_be_made_inside_the_function(new, compile):
+    def fn(x):
+        return scaling(x.shape[0] * 8)(transposed(x).flatten(), 0.5, 1)
+
+    compiled = compile(fn)
+    for shape in ((4, 3), (8, 3)):
+        check(compiled, fn, new.normal(*shape))
+
+
+def test_a_function_of_tensors_is_traced_again_only_for_a_new_constant(new):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x: transposed(x), backend=backend, fullgraph=True, dynamic=True)
+    for shape in ((4, 3), (5, 3), (6, 3), (6, 2)):
+        x = new.normal(*shape)
+        assert_same(compiled(x), x.T.contiguous())
+    assert len(graphs) == 2
+
+
+def test_an_autograd_function_may_use_kernels_both_ways(new, compile):
+    class Triple(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return scale(x, 3.0, 0)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return scale(gradient[:-1].contiguous(), 3.0, 0)[:-1]
+
+    x = new.normal(6).requires_grad_()
+    compile(lambda x: Triple.apply(x).square().sum())(x).backward()
+    assert_same(x.grad, 18 * x.detach())
+
+
+def test_overlap_that_the_trace_did_not_see_is_still_honoured(new):
+    compiled = torch.compile(lambda x, y: count(x, y), backend="warpweld", fullgraph=True)
+    compiled(new.normal(7), new.normal(7))
+    memory = torch.zeros(8, device=new.device)
+    assert compiled(memory[:-1], memory[1:]).item() == 7
+
+
+def test_a_tile_kernel_is_no_fallback(new):
+    def fn(x, y):
+        return count(scale(x, 1.0, 0), y)
+
+    x, y = new.normal(7), new.normal(8)
+    assert not warpweld.explain(fn, x, y).fallbacks
+    check(torch.compile(fn, backend="warpweld", fullgraph=True, options={"strict": True}), fn, x, y)
