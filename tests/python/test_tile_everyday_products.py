@@ -133,7 +133,7 @@ def test_weights_of_four_bits_are_unpacked_in_registers(new):
                 for i, j in T.Parallel(64, 64):
                     weights[i, j] = unpack(packed[i, j // 2], j % 2)
                 T.gemm(weights, X_shared, Y_local, transpose_B=True)
-            T.copy(Y_local, Yt)
+            T.copy(Y_local, Yt[0, 0])
 
     x, w = new.whole(24, 128, dtype=F16), new.integers(0, 256, 64, 64, dtype=U8)
     weights = torch.stack([w & 15, w >> 4], -1).view(64, 128).to(I8) - 8

@@ -95,6 +95,20 @@ def test_kernels_may_be_made_inside_the_function(new, compile):
         check(compiled, fn, new.normal(*shape))
 
 
+def test_a_module_may_hold_kernels_and_pass_them_its_parameters(new, compile):
+    class Module(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.make, self.kernel = scaling, scale
+            self.weight = torch.nn.Parameter(new.normal(5))
+
+        def forward(self, x):
+            return self.kernel(self.weight, 2.0, 0) + self.make(64)(x, 1.0, 3)
+
+    module = Module()
+    check(compile(module), module, new.normal(5))
+
+
 def test_a_function_of_tensors_is_traced_again_only_for_a_new_constant(new):
     graphs = []
 

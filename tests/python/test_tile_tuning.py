@@ -61,7 +61,7 @@ def test_a_function_of_tensors_is_tuned_by_its_first_call(new):
     @T.autotune(configs=[{"threads": 2048}, {"threads": 64}], rep=1, warmup=1)
     @T.jit
     def increment(x, threads=32):
-        x: T.Tensor[[int], float32]
+        x: T.Tensor[[int], "float32"]
         with T.Kernel(1, threads=threads):
             for i in T.Parallel(len(x)):
                 x[i] += threads

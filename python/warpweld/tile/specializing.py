@@ -9,7 +9,6 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from types import MethodType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -84,9 +83,6 @@ class Specializer:
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. Nothing runs."""
         raise NotImplementedError
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
 
     @property
     def place(self) -> str:
