@@ -17,11 +17,15 @@ using syntax::Function;
 using syntax::Statement;
 using syntax::Variable;
 
+constexpr u64 most_bytes = 64 << 20;  // Of all the variables in one state space.
+
 // Returns the variable's offset, and moves `end` past it.
 u32 allocate(u32& end, const Variable& variable) {
-  const u32 offset = round_up(end, variable.alignment);
-  end = offset + variable.bytes;
-  return offset;
+  const u64 offset = round_up<u64>(end, variable.alignment);
+  if (offset + variable.bytes > most_bytes)
+    throw Fault(concat("the emulator has no room for '", variable.name, "'"));
+  end = static_cast<u32>(offset + variable.bytes);
+  return static_cast<u32>(offset);
 }
 
 const Datum* find_datum(const Code& code, std::string_view name) {
@@ -41,6 +45,7 @@ void lay_out_data(const syntax::File& file, Code& code) {
   u32 global_bytes = 0, constant_bytes = 0;
   for (const Variable& variable : file.variables) {
     if (variable.space == Space::Shared) continue;
+    if (find_datum(code, variable.name)) throw Fault(concat("the PTX defines '", variable.name, "' twice"));
     u32& end = variable.space == Space::Global ? global_bytes : constant_bytes;
     code.data.push_back({variable.name, variable.space, allocate(end, variable), variable.bytes});
   }

@@ -10,6 +10,8 @@
 namespace warpweld::emulator::syntax {
 namespace {
 
+constexpr int most_nesting = 200;  // Each level takes room on the stack.
+
 constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 constexpr bool is_word_character(char c) {
   return is_digit(c) || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_' || c == '$' || c == '%';
@@ -116,6 +118,19 @@ class Parser {
   }
 
  private:
+  // One level of brackets or of prefixes, for a scope.
+  class Nesting {
+   public:
+    explicit Nesting(Parser& parser) : depth_(parser.depth_) {
+      if (++depth_ > most_nesting) parser.tokens_.fail("it nests too deeply");
+    }
+    Nesting(const Nesting&) = delete;
+    ~Nesting() { --depth_; }
+
+   private:
+    int& depth_;
+  };
+
   void skip_past(std::string_view token) {
     while (tokens_.take() != token) {
     }
@@ -202,7 +217,8 @@ class Parser {
     variable.numbered = tokens_.take("<");
     if (variable.numbered) skip_past(">");
     while (tokens_.take("[")) {
-      variable.bytes *= at_number() ? small_number() : 0;
+      const u64 bytes = u64{variable.bytes} * (at_number() ? small_number() : 0);
+      variable.bytes = static_cast<u32>(std::min<u64>(bytes, ~u32{0}));
       tokens_.expect("]");
     }
     if (tokens_.take("=")) {
@@ -225,6 +241,7 @@ class Parser {
 
   // From after an opening brace.
   std::vector<Statement> scope() {
+    const Nesting nesting(*this);
     std::vector<Statement> body;
     while (!tokens_.take("}")) {
       if (tokens_.take(".loc")) {
@@ -272,6 +289,7 @@ class Parser {
   }
 
   std::vector<Operand> operands(std::string_view closer) {
+    const Nesting nesting(*this);
     std::vector<Operand> items;
     if (tokens_.take(closer)) return items;
     do items.push_back(operand());
@@ -294,6 +312,7 @@ class Parser {
   }
 
   Operand term() {
+    const Nesting nesting(*this);
     if (tokens_.take("!")) return {.negated = true, .name = tokens_.take()};
     if (tokens_.take("~")) return {.kind = Operand::Integer, .bits = ~term().bits};
     if (tokens_.take("-")) {
@@ -342,6 +361,7 @@ class Parser {
   u32 small_number() { return static_cast<u32>(number().bits); }
 
   Tokens tokens_;
+  int depth_ = 0;
   Position position_;
   std::map<std::array<u32, 3>, SourceLine> outermost_;
 };

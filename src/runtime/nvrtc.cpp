@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <charconv>
+#include <csignal>
 #include <memory>
 
 #include "base/error.h"
@@ -17,6 +18,9 @@ namespace {
 constexpr int invalid_option = 5;
 constexpr int compilation_failed = 6;
 constexpr int internal_error = 11;
+
+// NVRTC's own cache starts the driver, and a hit in it comes without the report of ptxas.
+constexpr const char* no_cache = "--no-cache";
 
 constexpr std::string_view remedy =
     "Install it with `pip install nvidia-cuda-nvrtc`, or set CUDA_HOME to a CUDA toolkit of release 12 or "
@@ -86,8 +90,7 @@ std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
                                       "-default-device", "--fmad=false", "--ptxas-options=-v"};
   if (request.flavor != Flavor::Debug) options.emplace_back("-DNDEBUG");
   if (request.flavor != Flavor::Release) options.emplace_back("-lineinfo");
-  // NVRTC's own cache starts the driver, and a hit in it comes without the report of ptxas.
-  if (version_ >= CudaVersion{12, 9}) options.emplace_back("--no-cache");
+  if (has_cache()) options.emplace_back(no_cache);
   if (unoptimised_emulation_ && request.flavor == Flavor::Emulated && version_ >= CudaVersion{12, 9}) {
     options.front().replace(options.front().find("sm_"), 3, "compute_");  // Stops at the PTX.
     options.insert(options.end(), {"--Ofast-compile=mid", "--minimal"});
@@ -101,7 +104,23 @@ std::string Nvrtc::cache_key(const CompileRequest& request) const {
                 join(headers_used_by(request.source), " ", show), "\n", request.name, "\n", request.source);
 }
 
+// For the first compile of a process, NVRTC 13.0 installs signal handlers that end the process, and
+// afterwards puts the old ones back without their flags. So that compile is one that fails at once, on a
+// malformed macro.
+void Nvrtc::spend_first_compile() const {
+  constexpr int signals[] = {SIGINT, SIGTERM, SIGXFSZ};
+  struct sigaction actions[std::size(signals)];
+  for (std::size_t i = 0; i < std::size(signals); ++i) sigaction(signals[i], nullptr, &actions[i]);
+  Program program = nullptr;
+  check(create_.address(&program, "", "first.cu", 0, nullptr, nullptr), create_.name);
+  const char* const flags[] = {"-D1", no_cache};
+  compile_.address(program, has_cache() ? 2 : 1, flags);
+  destroy_.address(&program);
+  for (std::size_t i = 0; i < std::size(signals); ++i) sigaction(signals[i], &actions[i], nullptr);
+}
+
 Binary Nvrtc::compile(const CompileRequest& request) const {
+  std::call_once(first_compile_, &Nvrtc::spend_first_compile, this);
   std::vector<const char*> names, texts, flags;
   for (const EmbeddedFile& header : headers_used_by(request.source)) {
     names.push_back(header.name.data());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,6 +36,8 @@ class Nvrtc {
     Imported<int(Program, char*)> contents;
   };
 
+  bool has_cache() const { return version_ >= CudaVersion{12, 9}; }
+  void spend_first_compile() const;
   std::vector<std::string> options(const CompileRequest& request) const;
   std::string fetch(const Output& output, Program program) const;
   void check(int status, std::string_view function) const;
@@ -43,6 +46,7 @@ class Nvrtc {
   CudaVersion version_;
   bool unoptimised_emulation_;
   std::string identity_;
+  mutable std::once_flag first_compile_;
 
   Imported<const char*(int)> describe_{library_, "nvrtcGetErrorString"};
   Imported<int(Program*, const char* source, const char* name, int headers, const char* const* texts,

@@ -1,4 +1,5 @@
 // Settings, NVRTC and the caches.
+#include <csignal>
 #include <fstream>
 #include <thread>
 
@@ -95,6 +96,18 @@ TEST(DiskCache, NeverShowsAProcessHalfOfAnothersEntry) {
   }
   for (const pid_t child : children) EXPECT_TRUE(succeeded(child));
   EXPECT_EQ(DiskCache(settings_with_cache(directory.path())).usage().entries, 1);
+}
+
+// Comes before the other compiles, since NVRTC meddles with signals only in the first.
+TEST(Compiler, LeavesSignalHandlersAsTheyWere) {
+  struct sigaction ours{}, found{}, original{};
+  ours.sa_sigaction = [](int, siginfo_t*, void*) {};
+  ours.sa_flags = SA_SIGINFO;
+  sigaction(SIGINT, &ours, &original);
+  Runtime(settings_with_cache()).compile(store_request(1));
+  sigaction(SIGINT, &original, &found);
+  EXPECT_EQ(found.sa_sigaction, ours.sa_sigaction);
+  EXPECT_EQ(found.sa_flags & (SA_SIGINFO | SA_RESTART), SA_SIGINFO);
 }
 
 TEST(Compiler, CompilesIdenticalKernelsOnceAcrossThreads) {
