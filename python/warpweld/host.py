@@ -35,6 +35,13 @@ def constant_for_dynamo(function: Function) -> Function:
     return function
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of the same dtype that this is a view of, or itself."""
+    base = getattr(tensor, "_inference_mode_base", None)
+    base = tensor._base if base is None else base
+    return tensor if base is None or base.dtype != tensor.dtype else base
+
+
 def emulator_is_chosen() -> bool:
     chosen = os.environ.get("WARPWELD_DEVICE", "")
     if chosen not in ("", "emulator"):

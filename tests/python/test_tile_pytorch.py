@@ -86,6 +86,27 @@ def test_overlapping_views_stay_one_memory(new, compile):
     check(compile(fn), fn, new.whole(12))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_views_of_every_kind_are_written_where_they_lie(new, compile, mode):
+    def fn(x, y):
+        part, same, halves = x * 2, x + 1, (x - 1).view(2, -1)
+        count(y[:-2], part[2:])
+        count(same, same)
+        count(part[:4], halves[1, 1:5].detach())
+        count(halves[0], halves[1])
+        count(y[1:-1], y[2:])
+        return part + same + halves.flatten()
+
+    compiled = compile(fn, dynamic=True)
+    with mode():
+        for size, offset in ((12, 2), (20, 0), (20, 3)):
+            x, ours = new.whole(size), new.whole(size, offset=offset)
+            theirs = ours.clone()
+            assert_same(compiled(x, ours), fn(x, theirs))
+            assert_same(ours, theirs)
+
+
 def test_kernels_may_be_made_inside_the_function(new, compile):
     def fn(x):
         return scaling(x.shape[0] * 8)(transposed(x).flatten(), 0.5, 1)

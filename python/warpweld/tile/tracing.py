@@ -6,8 +6,10 @@ which only returns new tensors, or into `run_tile_`, which only writes to given 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from warpweld import host
 from warpweld.errors import UserError
 from warpweld.tile.buffers import Argument
 
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 
 # A kernel's key, and for each argument its name and a letter: a tensor, an integer or a real.
 Handle = tuple[str, tuple[str, ...], str]
+
+_READ = -1  # For a place among what is written.
+_WHOLE = -1  # For a view's number of axes.
 
 _kernels: weakref.WeakValueDictionary[str, JITKernel] = weakref.WeakValueDictionary()
 _traced: dict[str, JITKernel] = {}  # A compiled graph holds only the key.
@@ -84,24 +90,56 @@ def _empty_outputs(
     ]
 
 
+def _holder(group: Sequence[Tensor]) -> Tensor:
+    """One tensor that spans all of these, which share a storage."""
+    bases = [host.base_of(each) for each in group]
+    if all(each is bases[0] for each in bases):
+        return bases[0]
+    if any(each.dtype != group[0].dtype for each in group):
+        raise UserError(
+            "in a traced function, a kernel cannot write memory that it also gets as another dtype."
+        )
+    starts = [each.storage_offset() for each in group]
+    spans = [
+        sum((size - 1) * stride for size, stride in zip(each.shape, each.stride(), strict=True)) + 1
+        for each in group
+    ]
+    start = functools.reduce(torch.sym_min, starts)
+    end = functools.reduce(torch.sym_max, map(operator.add, starts, spans), start)
+    return group[0].as_strided((end - start,), (1,), start)
+
+
+@torch.no_grad()
 def _take_apart(key: str, tensors: list[Tensor], integers: list[Any], reals: list[float]) -> list[Tensor]:
     kernel = _traced[key] = _kernels[key]
     declared = [each for each in kernel.inputs if isinstance(each, Argument)]
     targets = [tensor for tensor, each in zip(tensors, declared, strict=True) if each in kernel.written]
     if not targets:
         return list(torch.ops.warpweld.run_tile(key, tensors, integers, reals))
-    # Functionalization may move what is written. What shares its memory must move with it, or it would miss the writes.
-    moves = [
-        any(tensor.untyped_storage() is target.untyped_storage() for target in targets) for tensor in tensors
-    ]
+
+    # A compiler may give each operand memory of its own, and loses the offsets of some views. So what is written
+    # travels whole, with a description of each view of it.
     outputs = _empty_outputs(key, tensors, integers, reals)
-    read, written = (
-        [each for each, moved in zip(tensors, moves, strict=True) if moved == wanted]
-        for wanted in (False, True)
-    )
-    order = "".join("w" if moved else "r" for moved in moves)
-    with torch.no_grad():
-        torch.ops.warpweld.run_tile_(key, order, read, [*written, *outputs], integers, reals)
+    storages = dict.fromkeys(each.untyped_storage() for each in targets)
+    groups = [[each for each in tensors if each.untyped_storage() is storage] for storage in storages]
+    written = [*map(_holder, groups), *outputs]
+    read, places, views = [], [], []
+    for tensor in tensors:
+        if tensor.untyped_storage() not in storages:
+            read.append(tensor)
+            places.append(_READ)
+            continue
+        places.append(list(storages).index(tensor.untyped_storage()))
+        if tensor is (holder := written[places[-1]]):
+            views.append(_WHOLE)
+        else:
+            views += [
+                tensor.ndim,
+                tensor.storage_offset() - holder.storage_offset(),
+                *tensor.shape,
+                *tensor.stride(),
+            ]
+    torch.ops.warpweld.run_tile_(key, read, written, places, views, integers, reals)
     return outputs
 
 
@@ -112,31 +150,40 @@ def _run(key: str, tensors: list[Tensor], integers: list[int], reals: list[float
 
 
 def _run_in_place(
-    key: str, order: str, read: list[Tensor], written: list[Tensor], integers: list[int], reals: list[float]
+    key: str,
+    read: list[Tensor],
+    written: list[Tensor],
+    places: list[int],
+    views: list[int],
+    integers: list[int],
+    reals: list[float],
 ) -> None:
-    kernel, sources = _kernels[key], {"r": iter(read), "w": iter(written)}
-    tensors = [next(sources[letter]) for letter in order]
+    kernel, unwritten, numbers = _kernels[key], iter(read), iter(views)
+
+    def tensor_at(place: int) -> Tensor:
+        if place == _READ:
+            return next(unwritten)
+        if (rank := next(numbers)) == _WHOLE:
+            return written[place]
+        offset = next(numbers)
+        sizes, strides = (list(itertools.islice(numbers, rank)) for _ in range(2))
+        return written[place].as_strided(sizes, strides, written[place].storage_offset() + offset)
+
+    tensors = [tensor_at(place) for place in places]
     given = _arguments(kernel, tensors, integers, reals)
-    values = dict(zip([*kernel.inputs, *kernel.outputs], [*given, *sources["w"]], strict=True))
+    values = dict(zip([*kernel.inputs, *kernel.outputs], [*given, *written[max(places) + 1 :]], strict=True))
     kernel.without_outputs.run([values[each] for each in kernel.prim_func.parameters])
-
-
-def _without_gradients(
-    key: str, tensors: list[Tensor], integers: list[Any], reals: list[float]
-) -> list[Tensor]:
-    with torch.no_grad():
-        return _take_apart(key, tensors, integers, reals)
 
 
 _SCALARS = "SymInt[] integers, float[] reals"
 _library = torch.library.Library("warpweld", "FRAGMENT")
 _library.define(f"tile(str kernel, Tensor[] tensors, {_SCALARS}) -> Tensor[]")
-_library.impl("tile", _without_gradients, "CompositeImplicitAutograd")
+_library.impl("tile", _take_apart, "CompositeImplicitAutograd")
 for _name, _signature, _real, _fake in (
     ("run_tile", f"(str kernel, Tensor[] tensors, {_SCALARS}) -> Tensor[]", _run, _empty_outputs),
     (
         "run_tile_",
-        f"(str kernel, str order, Tensor[] read, Tensor(a!)[] written, {_SCALARS}) -> ()",
+        f"(str kernel, Tensor[] read, Tensor(a!)[] written, int[] places, SymInt[] views, {_SCALARS}) -> ()",
         _run_in_place,
         lambda *_: None,
     ),
