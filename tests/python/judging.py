@@ -59,7 +59,8 @@ def _in_float64(fn, args, backward):
 
 
 def _typical(x):
-    return min(x[x.isfinite() & (x != 0)].abs().median().nan_to_num(1).item(), 1)
+    """Not above 1, so that huge elements hide nothing, nor so small that a cancellation's noise is an error."""
+    return x[x.isfinite() & (x != 0)].abs().median().nan_to_num(1).clamp(0.01, 1).item()
 
 
 def _is_near(got, want, tolerance):

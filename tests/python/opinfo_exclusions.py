@@ -22,6 +22,12 @@ EXCLUSIONS = [
     Exclusion(
         "a float too large for an integer is undefined", "byte|char|short|int|long", r"float.* cpu edges"
     ),
+    Exclusion(
+        "eager on a CPU overflows where its CUDA kernel does not",
+        "remainder|fmod|__rmod__",
+        "float.* cpu edges",
+    ),
+    Exclusion("eager on a CPU rounds once, and on a GPU after each step", "round.decimals.*", "float16 cpu"),
     Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
 ]
 

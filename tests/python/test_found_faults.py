@@ -67,3 +67,10 @@ def test_a_quotient_that_cancels_under_a_root_is_exact(new):
 def test_an_absolute_offset_in_an_argument_that_has_moved(new):
     calls = [(new.normal(30, offset=offset),) for offset in (2, 4)]
     check_calls(lambda x: x.as_strided((3, 3), (2, 1), 5) * 2, calls, fallbacks=None, exact=True)
+
+
+def test_evenly_spaced_numbers_between_fractions(new):
+    def fn(x):
+        return tuple(x + torch.linspace(4.3, 0, 50, dtype=dtype, device=x.device) for dtype in (I32, None))
+
+    check(fn, new.normal(50), fallbacks=1)

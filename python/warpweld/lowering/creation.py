@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from warpweld.lowering.table import Operation, aten, lowers_cheaply, prims
+from warpweld.frontend import compat
+from warpweld.lowering.table import Operation, aten, decomposes, lowers_cheaply, prims
 from warpweld.lowering.value import Operand, Value, coordinates, fma, math_dtype
 
 _EMPTY = (
@@ -46,3 +47,17 @@ def arange(
     op: Operation, start: Operand, end: Operand | None = None, step: Operand = 1, **layout: Any
 ) -> Value:
     return progression(op, None, 0 if end is None else start, step)
+
+
+def _split_unless_integers(overload: Any) -> None:
+    @decomposes(overload)
+    def evenly_spaced(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+        """PyTorch's decomposition rounds otherwise than its kernels, which in integers is an error of 1."""
+        if dtype is not None and not dtype.is_floating_point:
+            return NotImplemented
+        return compat.stock_decompositions([overload])[overload](*args, dtype=dtype, **kwargs)
+
+
+for _packet in (aten.linspace, aten.logspace):
+    for _name in ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"):
+        _split_unless_integers(getattr(_packet, _name))
