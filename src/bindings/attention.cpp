@@ -30,8 +30,7 @@ std::optional<std::string> refusal(Runtime& runtime, const std::variant<int, std
 void bind_attention(nb::module_& module) {
   nb::enum_<Attention::Pass>(module, "AttentionPass")
       .value("forward", Attention::Pass::Forward)
-      .value("query_gradient", Attention::Pass::QueryGradient)
-      .value("key_gradient", Attention::Pass::KeyGradient);
+      .value("backward", Attention::Pass::Backward);
 
   nb::enum_<Attention::Operand>(module, "AttentionOperand")
       .value("query", Attention::Query)
@@ -44,14 +43,18 @@ void bind_attention(nb::module_& module) {
       .value("masked_indices", Attention::MaskedIndices)
       .value("whole_count", Attention::WholeCount)
       .value("whole_indices", Attention::WholeIndices)
+      .value("transposed_masked_count", Attention::TransposedMaskedCount)
+      .value("transposed_masked_indices", Attention::TransposedMaskedIndices)
+      .value("transposed_whole_count", Attention::TransposedWholeCount)
+      .value("transposed_whole_indices", Attention::TransposedWholeIndices)
       .value("slope", Attention::Slope)
       .value("out_gradient", Attention::OutGradient)
       .value("log_sum_exp", Attention::LogSumExp)
       .value("log_sum_exp_gradient", Attention::LogSumExpGradient)
-      .value("out", Attention::Out)
-      .value("statistics", Attention::Statistics);
+      .value("out", Attention::Out);
 
-  nb::class_<Attention>(module, "Attention").def(nb::init<Attention::Pass, int, int, int, bool, bool>());
+  nb::class_<Attention>(module, "Attention")
+      .def(nb::init<Attention::Pass, int, int, int, bool, bool, bool>());
 
   module.def("add_products", &GraphBuilder::products);
   module.def("add_attention", &GraphBuilder::attention);

@@ -45,6 +45,16 @@ __device__ __forceinline__ void to_operand(u32 (&a)[Count / 2], const float (&d)
   for (int j = 0; j < Count / 2; ++j) a[j] = narrow_pair<T>(d[2 * j], d[2 * j + 1]);
 }
 
+// The same, with zeros for negative numbers.
+template <class T, int Count>
+__device__ __forceinline__ void to_rectified_operand(u32 (&a)[Count / 2], const float (&d)[Count]) {
+#pragma unroll
+  for (int j = 0; j < Count / 2; ++j)
+    asm("cvt.rn.relu.%3x2.f32 %0, %1, %2;"
+        : "=r"(a[j])
+        : "f"(d[2 * j + 1]), "f"(d[2 * j]), "C"(MatrixElement<T>::name));
+}
+
 // These move four 8 x 8 matrices of 16-bit elements. Lanes 8j to 8j + 7 give the addresses of matrix j's
 // rows, and m[j] is the pair at row lane / 4 and column 2 * (lane % 4) of it, or of its transpose.
 __device__ __forceinline__ void load_matrices(u32* m, SharedAddress row) {

@@ -10,6 +10,17 @@ struct RandomWords {
   u32 word[4];
 };
 
+// In C++, the compiler would keep the rounds in 64 bits, at an addition more for each product.
+struct WideProduct {
+  u32 low, high;
+
+  __device__ __forceinline__ WideProduct(u32 a, u32 b) {
+    asm("{ .reg .u64 p; mul.wide.u32 p, %2, %3; mov.b64 {%0, %1}, p; }"
+        : "=r"(low), "=r"(high)
+        : "r"(b), "r"(a));
+  }
+};
+
 // 128 random bits for each seed and each value of the 128-bit counter. Seven rounds are the fewest that
 // pass its authors' statistical tests, and ten add a margin.
 template <int Rounds = 10>
@@ -17,11 +28,11 @@ __device__ __forceinline__ RandomWords philox(u64 seed, u32 c0, u32 c1, u32 c2, 
   u32 key0 = u32(seed), key1 = u32(seed >> 32);
 #pragma unroll
   for (int round = 0; round < Rounds; ++round) {
-    const u64 first = u64(0xd2511f53) * c0, second = u64(0xcd9e8d57) * c2;
-    c0 = u32(second >> 32) ^ c1 ^ key0;
-    c1 = u32(second);
-    c2 = u32(first >> 32) ^ c3 ^ key1;
-    c3 = u32(first);
+    const WideProduct first(0xd2511f53, c0), second(0xcd9e8d57, c2);
+    c0 = second.high ^ c1 ^ key0;
+    c1 = second.low;
+    c2 = first.high ^ c3 ^ key1;
+    c3 = first.low;
     key0 += 0x9e3779b9;
     key1 += 0xbb67ae85;
   }

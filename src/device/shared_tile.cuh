@@ -40,6 +40,10 @@ __device__ __forceinline__ void store_shared(SharedAddress target, u32 x, u32 y,
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared(SharedAddress target, float x, float y) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target.bits), "f"(x), "f"(y) : "memory");
+}
+
 __device__ __forceinline__ void load_shared(float (&pair)[2], SharedAddress source) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
                : "=f"(pair[0]), "=f"(pair[1])

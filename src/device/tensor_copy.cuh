@@ -44,4 +44,14 @@ WW_TENSOR_COPIES("5d", "%3, %4, %5, %6, %7", (int x, int y, int z, int w, int v)
                  "r"(x), "r"(y), "r"(z), "r"(w), "r"(v))
 // clang-format on
 
+// Adds to the tensor, each element atomically.
+__device__ __forceinline__ void tensor_add(const TensorMap& map, SharedAddress source, int x, int y, int z,
+                                           int w) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
+      "r"(source.bits), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
 }  // namespace ww

@@ -11,9 +11,10 @@ namespace {
 
 using attention::batch_axis;
 using attention::head_axis;
+using attention::Pass;
 using attention::query_axis;
+using attention::Result;
 using op::Attention;
-using Pass = Attention::Pass;
 
 constexpr int last_axis = 3;
 constexpr int least_summarised_heads = 4, least_summarised_length = 256;
@@ -36,8 +37,8 @@ TermId append(SegmentBuilder& builder, Segment source, TermId value, const std::
 class Queries {
  public:
   Queries(const Attention& op, const Shape& q, const Shape& k) : group_(q[head_axis] / k[head_axis]) {
-    folds_ = op.pass == Pass::Forward && q[query_axis] == 1 && group_ != 1 && op.dropped_of_65536 == 0 &&
-             op.block_queries == 0;
+    folds_ = op.pass == Attention::Pass::Forward && q[query_axis] == 1 && group_ != 1 &&
+             op.dropped_of_65536 == 0 && op.block_queries == 0;
     extents_ = {q[batch_axis], folds_ ? k[head_axis] : q[head_axis], folds_ ? group_ : q[query_axis]};
   }
 
@@ -81,8 +82,18 @@ void AttentionTasks::place_products(NodeId id) {
                                       std::vector<Expr>(node.shape.size()), 0};
 }
 
-Task AttentionTasks::make(NodeId id, const std::vector<NodeId>& results) {
+void AttentionTasks::add(NodeId id, const std::vector<NodeId>& results) {
   const Node& node = graph_[id];
+  Used used;
+  for (const NodeId result : results) used.at(graph_[result].as<op::Result>()->position) = result;
+  if (node.as<Attention>()->pass == Attention::Pass::Forward)
+    add_forward(gather(node), node, used);
+  else
+    add_backward(gather(node), node, used);
+}
+
+// All but the results. The backward pass comes out as its kernel for keys.
+AttentionPass AttentionTasks::gather(const Node& node) {
   const auto& op = std::get<Attention>(node.op);
   const Shape &q = graph_[node.operands[Attention::Query]].shape,
               &k = graph_[node.operands[Attention::Key]].shape;
@@ -98,11 +109,13 @@ Task AttentionTasks::make(NodeId id, const std::vector<NodeId>& results) {
                                  inlined(Attention::Score),
                                  inlined(Attention::Visible),
                                  {}};
-  if (op.pass != Pass::Forward) terms.slope = inlined(Attention::Slope);
+  const Pass first = op.pass == Attention::Pass::Forward ? Pass::Forward : Pass::KeyGradient;
+  if (first != Pass::Forward) terms.slope = inlined(Attention::Slope);
   terms.segment = std::move(builder).finish();
 
-  AttentionPass pass = {{op, attention::analyse_scores(terms, op, node.dtype, facts_), queries.group()},
-                        inliner.origins()};
+  AttentionPass pass = {
+      {first, op, attention::analyse_scores(terms, op, node.dtype, facts_), queries.group()},
+      inliner.origins()};
   pass.origins.insert(node.origin);
   attention::Work& work = pass.work;
   work.operands[Attention::Query] =
@@ -117,14 +130,63 @@ Task AttentionTasks::make(NodeId id, const std::vector<NodeId>& results) {
     work.bias =
         in_memory({work.scores.segment, *work.scores.bias, node.dtype, Axes::first(last_axis), pass.origins});
   work.summary = summarise(work, pass.origins);
-  place_results(work, node, results);
+  return pass;
+}
 
-  Task task;
-  for (std::optional<Placement>& result : work.results) {
-    if (!result) continue;
-    result = queries.folded(*result);
-    task.writes.insert(result->buffer);
+void AttentionTasks::add_forward(AttentionPass pass, const Node& node, const Used& used) {
+  attention::Work& work = pass.work;
+  Shape shape = graph_[node.operands[Attention::Query]].shape;
+  const Queries queries(work.op, shape, graph_[node.operands[Attention::Key]].shape);
+  shape.back() = work.value_size();
+  work.results[Result::Out] =
+      queries.folded(settle(used[0], place_heads(used[0], shape, work.operands.at(Attention::Query))));
+  if (used[1]) work.results[Result::LogSumExp] = queries.folded(settle(used[1], place_log_sum_exp(*used[1])));
+  add_task(std::move(pass));
+}
+
+void AttentionTasks::add_backward(AttentionPass pass, const Node& node, const Used& used) {
+  attention::Work& work = pass.work;
+  const auto gradient = [&](Attention::Operand of) {
+    return settle(used[of], place_heads(used[of], graph_[node.operands[of]].shape, work.operands.at(of)));
+  };
+  const Shape& scores = work.scores.segment.extents;
+  const Shape statistics = {scores[batch_axis], scores[head_axis], work.statistic_count(),
+                            scores[query_axis]};
+  work.statistics = allocate(Buffer::Kind::Allocated, DType::Float32, statistics,
+                             padded_strides(statistics, DType::Float32));
+
+  const bool needs_keys = used[Attention::Key] || used[Attention::Value];
+  const std::optional<NodeId> of_scores = used.back();
+  if (used[Attention::Query] && needs_keys && !of_scores && attention::prefers_one_kernel(work, facts_)) {
+    Placement like = work.operands.at(Attention::Query);
+    like.dtype = DType::Float32;
+    work.results[Result::QuerySums] =
+        settle(used[Attention::Query], place_heads({}, graph_[node.operands[Attention::Query]].shape, like));
+  } else if (used[Attention::Query] || of_scores) {
+    AttentionPass for_queries = pass;
+    for_queries.work.pass = Pass::QueryGradient;
+    for_queries.work.results[Result::OfQueries] = gradient(Attention::Query);
+    if (of_scores) {
+      const bool skips_tiles = work.scores.earliest || work.scores.latest || work.op.block_queries != 0;
+      const Buffer::Kind kind = skips_tiles ? Buffer::Kind::Zeroed : Buffer::Kind::Allocated;
+      for_queries.work.results[Result::OfScores] =
+          settle(of_scores, allocate(kind, node.dtype, scores, padded_strides(scores, node.dtype)));
+    }
+    add_task(std::move(for_queries));
+    for (const auto which : {Attention::Out, Attention::LogSumExp, Attention::LogSumExpGradient})
+      work.operands.erase(which);
   }
+  if (!needs_keys) return;
+  work.results[Result::OfKeys] = gradient(Attention::Key);
+  work.results[Result::OfValues] = gradient(Attention::Value);
+  add_task(std::move(pass));
+}
+
+void AttentionTasks::add_task(AttentionPass pass) {
+  const attention::Work& work = pass.work;
+  Task task;
+  for (const auto& [which, result] : work.results) task.writes.insert(result.buffer);
+  if (work.statistics) (work.finds_statistics() ? task.writes : task.reads).insert(work.statistics->buffer);
   for (const auto& [which, placement] : work.operands) task.reads.insert(placement.buffer);
   for (const std::optional<Placement>& table : {work.bias, work.summary}) {
     if (table) task.reads.insert(table->buffer);
@@ -133,7 +195,7 @@ Task AttentionTasks::make(NodeId id, const std::vector<NodeId>& results) {
     if (const auto* load = work.scores.segment[term].as<term::Load>()) task.reads.insert(load->buffer);
   }
   task.work = std::move(pass);
-  return task;
+  tasks_.push_back(std::move(task));
 }
 
 AttentionTasks::Wanted AttentionTasks::operand(const Node& node, Attention::Operand which,
@@ -166,7 +228,8 @@ std::optional<Placement> AttentionTasks::in_place(const Wanted& wanted, const Sh
     placement.strides.push_back(*stride);
   }
   placement.offset = placement.offset - offset_of(coordinates(shape), placement.strides);
-  return on_host(placement.offset) && (wanted.is_read_alone || has_aligned_rows(placement))
+  const bool has_rows = shape.back() == 1 || placement.strides.back() == 1;
+  return on_host(placement.offset) && (wanted.is_read_alone ? has_rows : has_aligned_rows(placement))
              ? std::optional(placement)
              : std::nullopt;
 }
@@ -256,43 +319,13 @@ Placement AttentionTasks::place_heads(std::optional<NodeId> result, const Shape&
   return allocate(Buffer::Kind::Allocated, like.dtype, shape, strides);
 }
 
-void AttentionTasks::place_results(attention::Work& work, const Node& node,
-                                   const std::vector<NodeId>& results) {
-  std::array<std::optional<NodeId>, 3> used;
-  for (const NodeId result : results) used.at(graph_[result].as<op::Result>()->position) = result;
-  const auto shape_of = [&](Attention::Operand which) { return graph_[node.operands[which]].shape; };
-  const auto gradient = [&](int position, Attention::Operand of) {
-    return place_heads(used[position], shape_of(of), work.operands.at(of));
-  };
-
-  if (work.op.pass == Pass::KeyGradient) {
-    work.results = {gradient(0, Attention::Key), gradient(1, Attention::Value)};
-  } else if (work.op.pass == Pass::QueryGradient) {
-    work.results[0] = gradient(0, Attention::Query);
-    const bool skips_tiles = work.scores.earliest || work.scores.latest || work.op.block_queries != 0;
-    const Shape& shape = work.scores.segment.extents;
-    const Shape statistics = {shape[batch_axis], shape[head_axis], 2, shape[query_axis]};
-    work.results[2] = allocate(Buffer::Kind::Allocated, DType::Float32, statistics,
-                               padded_strides(statistics, DType::Float32));
-    if (used[1])
-      work.results[1] = allocate(skips_tiles ? Buffer::Kind::Zeroed : Buffer::Kind::Allocated, node.dtype,
-                                 shape, padded_strides(shape, node.dtype));
-  } else {
-    Shape shape = shape_of(Attention::Query);
-    shape.back() = work.value_size();
-    work.results[0] = place_heads(used[0], shape, work.operands.at(Attention::Query));
-
-    if (used[1]) work.results[1] = place_log_sum_exp(*used[1]);
-  }
-  for (std::size_t i = 0; i < used.size(); ++i) {
-    if (!used[i]) continue;
-    Placement& placement = *(memory_.placements[index_of(*used[i])] = work.results[i]);
-    placement.shape = graph_[*used[i]].shape;
-    placement.strides.resize(placement.shape.size());
-  }
+// Tells the result's users, if it has any, where it is.
+Placement AttentionTasks::settle(std::optional<NodeId> result, const Placement& placement) {
+  if (!result) return placement;
+  memory_.placements[index_of(*result)] = placement;
+  return placement;
 }
 
-// With a fourth axis of size 1.
 Placement AttentionTasks::place_log_sum_exp(NodeId result) {
   const Shape& shape = graph_[result].shape;
   memory_.buffers.push_back({Buffer::Kind::Allocated, DType::Float32, product(shape)});
@@ -300,8 +333,6 @@ Placement AttentionTasks::place_log_sum_exp(NodeId result) {
                          contiguous_strides(shape), 0};
   const std::optional<NodeId> home = residences_[index_of(result)].home;
   if (home && strides_of(graph_[*home]) == placement.strides) memory_.placements[index_of(*home)] = placement;
-  placement.shape.emplace_back(1);
-  placement.strides.emplace_back(1);
   return placement;
 }
 

@@ -2,6 +2,7 @@
 // do not lie so already.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <set>
@@ -18,18 +19,19 @@ class AttentionTasks {
   using AddLoop = std::function<void(const Segment& segment, std::set<int> origins)>;
 
   AttentionTasks(const Graph& graph, const std::vector<Residence>& residences, Memory& memory, Facts& facts,
-                 AddLoop add_loop)
+                 std::vector<Task>& tasks, AddLoop add_loop)
       : graph_(graph),
         residences_(residences),
         memory_(memory),
         facts_(facts),
+        tasks_(tasks),
         add_loop_(std::move(add_loop)) {}
 
   // Makes all uses of a Products node one term.
   void place_products(NodeId id);
 
   // Places the node's results too.
-  Task make(NodeId id, const std::vector<NodeId>& results);
+  void add(NodeId id, const std::vector<NodeId>& results);
 
  private:
   // A term that is wanted as a tensor of the segment's extents.
@@ -39,9 +41,16 @@ class AttentionTasks {
     DType dtype;
     Axes may_broadcast;
     std::set<int> origins;
-    bool is_read_alone = false;  // Element by element, so that any layout will do.
+    bool is_read_alone = false;  // Element by element, so that rows need not be aligned.
   };
   using Contents = std::tuple<Shape, DType, std::vector<std::tuple<TermOp, DType, std::vector<TermId>>>>;
+
+  using Used = std::array<std::optional<NodeId>, 4>;  // The node's results, by position.
+
+  AttentionPass gather(const Node& node);
+  void add_forward(AttentionPass pass, const Node& node, const Used& used);
+  void add_backward(AttentionPass pass, const Node& node, const Used& used);
+  void add_task(AttentionPass pass);
 
   Wanted operand(const Node& node, op::Attention::Operand which, const Shape& extents,
                  const std::vector<Expr>& point) const;
@@ -57,12 +66,13 @@ class AttentionTasks {
   Placement allocate(Buffer::Kind kind, DType dtype, const Shape& shape, const std::vector<Expr>& strides);
   Placement place_heads(std::optional<NodeId> result, const Shape& shape, const Placement& like);
   Placement place_log_sum_exp(NodeId result);
-  void place_results(attention::Work& work, const Node& node, const std::vector<NodeId>& results);
+  Placement settle(std::optional<NodeId> result, const Placement& placement);
 
   const Graph& graph_;
   const std::vector<Residence>& residences_;
   Memory& memory_;
   Facts& facts_;
+  std::vector<Task>& tasks_;
   AddLoop add_loop_;
   std::optional<BufferId> products_;
   std::map<Contents, Placement> copies_;  // Layers share their masks, and passes their operands.

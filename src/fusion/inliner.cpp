@@ -35,7 +35,12 @@ Expr Memory::offset_at(const Placement& placement, const std::vector<Expr>& poin
 
 TermId Inliner::value(NodeId id, const std::vector<Expr>& point, const Expr& condition) {
   if (condition == 0) return builder_.add(make_constant(0.0, graph_[id].dtype), graph_[id].dtype);
-  if (const auto& placement = memory_.placements[index_of(id)]) return load(*placement, point, condition);
+  if (const auto& placement = memory_.placements[index_of(id)]) {
+    // Attention leaves one of its gradients in float32, for its readers to round.
+    const TermId loaded = load(*placement, point, condition);
+    return placement->dtype == graph_[id].dtype ? loaded
+                                                : builder_.add(term::Cast{}, graph_[id].dtype, {loaded});
+  }
   const std::tuple key(id, point, condition);
   if (const auto known = known_.find(key); known != known_.end()) return known->second;
   const TermId term = compute(graph_[id], point, condition);

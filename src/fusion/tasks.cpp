@@ -47,9 +47,10 @@ class TaskMaker {
         facts_(facts),
         residences_(choose_residences(graph, facts)),
         results_(graph.nodes.size()),
-        attention_(graph, residences_, memory_, facts, [this](const Segment& segment, std::set<int> origins) {
-          add_loop(segment, std::move(origins));
-        }) {
+        attention_(graph, residences_, memory_, facts, tasks_,
+                   [this](const Segment& segment, std::set<int> origins) {
+                     add_loop(segment, std::move(origins));
+                   }) {
     memory_.placements.resize(graph.nodes.size());
     for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
       const Node& node = graph.nodes[i];
@@ -108,7 +109,7 @@ class TaskMaker {
     } else if (node.is<op::Products>()) {
       attention_.place_products(id);
     } else if (node.is<op::Attention>()) {
-      tasks_.push_back(attention_.make(id, results_[index_of(id)]));
+      attention_.add(id, results_[index_of(id)]);
     } else if (residences_[index_of(id)].is_stored && !placement(id)) {
       materialize(id);
     }
@@ -276,8 +277,8 @@ class TaskMaker {
   std::vector<Residence> residences_;
   std::vector<std::vector<NodeId>> results_;  // Of each Reduce and Scan.
   Memory memory_;
-  AttentionTasks attention_;
   std::vector<Task> tasks_;
+  AttentionTasks attention_;
   std::map<NodeId, int> task_of_external_;
   std::optional<int> last_with_effects_;
 };

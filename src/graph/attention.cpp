@@ -53,15 +53,10 @@ std::vector<NodeId> GraphBuilder::attention(Attention settings,
         add(op::Result{position}, dtype, {shape[0], shape[1], shape[2], whole_units(shape[3])}, {node});
     return whole_units(shape[3]) == shape[3] ? padded : slice(padded, 3, 0, shape[3]);
   };
-  switch (settings.pass) {
-    case Attention::Pass::Forward:
-      return {heads(0, {q[0], q[1], q[2], v[3]}),
-              add(op::Result{1}, DType::Float32, {q[0], q[1], q[2]}, {node})};
-    case Attention::Pass::QueryGradient:
-      return {heads(0, q), add(op::Result{1}, dtype, {q[0], q[1], q[2], k[2]}, {node}),
-              add(op::Result{2}, DType::Float32, {q[0], q[1], 2, q[2]}, {node})};
-    default: return {heads(0, k), heads(1, v)};
-  }
+  if (settings.pass == Attention::Pass::Forward)
+    return {heads(0, {q[0], q[1], q[2], v[3]}),
+            add(op::Result{1}, DType::Float32, {q[0], q[1], q[2], 2}, {node})};
+  return {heads(0, q), heads(1, k), heads(2, v), add(op::Result{3}, dtype, {q[0], q[1], q[2], k[2]}, {node})};
 }
 
 }  // namespace warpweld

@@ -16,10 +16,8 @@ struct Products {
 // One pass of attention. Only Result nodes use it.
 struct Attention {
   enum class Pass : std::uint8_t {
-    Forward,        // Gives the result, and each query's log-sum-exp of scores.
-    QueryGradient,  // Gives the gradients of the queries and of the scores, and [batch, head, 2, query]
-                    // statistics.
-    KeyGradient,    // Gives the gradients of the keys and of the values.
+    Forward,   // Gives the result, and two numbers whose sum is a query's log-sum-exp of scores.
+    Backward,  // Gives the gradients of the queries, the keys, the values and the scores.
   };
 
   // The positions of the operands, which all have four axes. A constant fills in for one that is not needed.
@@ -31,21 +29,23 @@ struct Attention {
     Visible,  // In bool, likewise. Only masked blocks are sure to ask it.
     Seed,     // One int64, for dropout.
 
-    // For each block of queries, the blocks of keys to visit; for KeyGradient, the reverse. In int32.
+    // For each block of queries, the blocks of keys to visit. In int32.
     MaskedCount,    // [batch, head, block, 1]
     MaskedIndices,  // [batch, head, block, capacity]
     WholeCount,
     WholeIndices,
 
-    Slope,        // The derivative of Score by Products.
-    OutGradient,  // Of the result.
+    // The rest are for Backward, first the same lists for each block of keys.
+    TransposedMaskedCount,
+    TransposedMaskedIndices,
+    TransposedWholeCount,
+    TransposedWholeIndices,
 
-    // For QueryGradient.
+    Slope,  // The derivative of Score by Products.
     Out,
-    LogSumExp,          // [batch, head, query, 1]
-    LogSumExpGradient,  // Likewise, if there is one.
-
-    Statistics,  // For KeyGradient: the third result of QueryGradient.
+    OutGradient,
+    LogSumExp,          // [batch, head, query, 2]
+    LogSumExpGradient,  // [batch, head, query, 1], if there is one.
     operand_count,
   };
 
@@ -54,6 +54,7 @@ struct Attention {
   int block_queries = 0, block_keys = 0;  // Multiples of 64, or 0 if there are no lists of blocks.
   bool is_formula = false;    // The user gave functions of positions, so no part of Score may be tabulated.
   bool blind_is_nan = false;  // What a query that sees no key gives, rather than zero.
+  bool is_deterministic = false;  // Gradients must repeat bit for bit.
 
   auto operator<=>(const Attention&) const = default;
 };

@@ -1,5 +1,6 @@
 """scaled_dot_product_attention."""
 
+import contextlib
 import functools
 import math
 import re
@@ -113,9 +114,9 @@ def test_the_forward_pass_assembles_everywhere(architecture):
 def test_long_sequences_keep_their_first_plan_and_it_has_wide_tiles(size):
     """A plan is given up if it spills, or if ptxas serialises its products."""
     args = [torch.empty(4, 16, 4096, size, dtype=F16, device="meta") for _ in range(3)]
-    kernels = warpweld.explain(causal, *args, backward=True).kernels
+    *kernels, _ = warpweld.explain(causal, *args, backward=True).kernels
     assert [kernel.plan for kernel in kernels] == [kernel.plans[0] for kernel in kernels]
-    assert [int(re.search(r"x (\d+) tiles", kernel.plan)[1]) >= 48 for kernel in kernels] == [True] * 3
+    assert all(int(re.search(r"x (\d+) tiles", kernel.plan)[1]) >= 48 for kernel in kernels)
 
 
 @pytest.mark.parametrize("shape", [(70, 150), (2, 1, 1, 150), (2, 2, 70, 1)], ids=name_of)
@@ -137,10 +138,13 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_gradient(new):
     assert not of_queries[:, :, 3].any()
 
 
-def test_the_lowest_float_as_a_mask_hides_keys_unless_it_hides_all(new):
-    mask = torch.zeros(20, 150, dtype=BF16, device=new.device)
+@pytest.mark.parametrize(("keys", "backward"), [(150, True), (1100, False)])
+def test_the_lowest_float_as_a_mask_hides_keys_unless_it_hides_all(new, keys, backward):
+    """A row that it hides wholly has even weights, also in the backward pass and where keys are split."""
+    mask = torch.zeros(20, keys, dtype=BF16, device=new.device)
     mask[:, 100:] = mask[5, :90] = mask[3] = torch.finfo(BF16).min
-    check_attention(masked, *operands(new, 20, 150, dtype=BF16), mask)
+    args = operands(new, 20, keys, dtype=BF16)
+    check_attention(masked, *args, mask, backward=backward, uses=None if backward else "splits")
 
 
 def test_a_window_made_of_positions_skips_tiles(new):
@@ -230,11 +234,12 @@ def test_one_graph_serves_many_lengths(new):
         check_attention(causal, *operands(new, 203, 131, batch=3, heads=4), compiled=compiled, backward=True)
 
 
-def test_dropout_drops_the_same_weights_in_both_passes(new):
+@pytest.mark.parametrize("rate", [0.25, 0.5, pytest.param(0.9, marks=pytest.mark.thorough)])
+def test_dropout_drops_the_same_weights_in_both_passes(new, rate):
     """Values that are an identity matrix show the weights."""
     q, k, _ = operands(new, 150, 64, 64)
     v = torch.eye(64, dtype=F16, device=new.device).expand(1, 2, 64, 64).contiguous()
-    compiled = compile(functools.partial(F.scaled_dot_product_attention, dropout_p=0.25))
+    compiled = compile(functools.partial(F.scaled_dot_product_attention, dropout_p=rate))
 
     def run(seed):
         torch.manual_seed(seed)
@@ -243,14 +248,114 @@ def test_dropout_drops_the_same_weights_in_both_passes(new):
 
     seen = run(seed=1)
     kept = seen[0] != 0
-    assert abs(kept.float().mean() - 0.75) < 0.015
-    assert abs((kept[0, 0] == kept[0, 1]).float().mean() - 0.625) < 0.02
+    assert abs(kept.float().mean() - (1 - rate)) < 0.015
+    assert abs((kept[0, 0] == kept[0, 1]).float().mean() - rate**2 - (1 - rate) ** 2) < 0.02
     assert torch.equal(run(seed=1)[0], seen[0])
     assert not torch.equal(run(seed=2)[0], seen[0])
     wanted = in_float64(
-        lambda q, k, v: ((q @ k.mT / 8).softmax(-1) * kept / 0.75) @ v, (q, k, v), backward=True
+        lambda q, k, v: ((q @ k.mT / 8).softmax(-1) * kept / (1 - rate)) @ v, (q, k, v), backward=True
     )
     assert max(map(relative_error, seen, wanted)) < 1e-3
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("size", "plan"),
+    [
+        (40, 0),
+        (128, 0),
+        *(
+            pytest.param(size, plan, marks=pytest.mark.thorough)
+            for size in (64, 88, 104)
+            for plan in (0, 1, 2)
+        ),
+    ],
+)
+def test_one_kernel_gives_the_gradients_of_two_unless_they_must_repeat(new, size, plan):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1, enable_gqa=True)
+
+    args, compiled = operands(new, 260, 270, size, key_heads=1), compile(attention)
+
+    def run(uses):
+        assert uses in attention_plans(attention, *args, backward=True)[-1]
+        torch.manual_seed(1)
+        with counted():
+            return results_and_gradients(compiled, twins(args), backward=True)
+
+    with overrides(device="tiny" if new.device == "cpu" else None, plan=plan):
+        joint = run(uses="all gradients")
+        with deterministic():
+            apart = run(uses="key gradient")
+    assert max(map(relative_error, joint, apart)) < 5e-4
+
+
+def test_keys_past_the_last_add_nothing_to_the_gradient_of_the_queries(new):
+    """Their products are 0, whose weight overflows if all real scores are far below that."""
+
+    def attention(q, k, v):
+        return torch.softmax((q @ k.mT).clamp(max=1e4), -1) @ v
+
+    q, k, v = operands(new, 260, size=8, heads=1)
+    q[..., 0], k[..., 0] = 20, -10
+    check_attention(attention, q, k, v, backward=True, slack=9)
+    assert "all gradients" in attention_plans(attention, q, k, v, backward=True)[-1]
+
+
+def expanded(x):
+    batch, heads, length, size = x.shape
+    return x[:, :, None].expand(batch, heads, 3, length, size).reshape(batch, 3 * heads, length, size)
+
+
+def interleaved_before_transposing(x):
+    return x.transpose(1, 2).repeat_interleave(3, dim=2).transpose(1, 2)
+
+
+@pytest.mark.parametrize("repeat", [expanded, interleaved_before_transposing], ids=name_of)
+def test_repeated_heads_are_read_as_groups(new, repeat):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
+
+    check_attention(attention, *operands(new, 40, size=8, heads=6, key_heads=2), backward=True, launches=3)
+
+
+def tiles_heads(q, k, v):
+    return plain(q, *(x[:, None].expand(1, 3, *x.shape[1:]).reshape(q.shape) for x in (k, v)))
+
+
+def changes_a_repeat(q, k, v):
+    k, v = expanded(k), expanded(v)
+    v[:, 1] = 0
+    return plain(q, k, v)
+
+
+def changes_a_source(q, k, v):
+    repeated = expanded(k), expanded(v)
+    v.zero_()
+    return plain(q, *repeated)
+
+
+@pytest.mark.parametrize("fn", [tiles_heads, changes_a_repeat, changes_a_source], ids=name_of)
+def test_repeated_heads_keep_their_meaning(new, fn):
+    check(fn, *operands(new, 40, size=8, heads=6, key_heads=2), tolerance=1e-2)
+
+
+def test_a_gradient_in_the_layout_of_the_result_is_not_copied(new):
+    q, k, v = (x.requires_grad_() for x in operands(new, 40))
+    out = compile(plain)(q, k, v)
+    upstream = torch.ones_like(out)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        out.backward(upstream, inputs=[q])
+    assert not out.is_contiguous()
+    assert "aten::contiguous" not in {event.name for event in profile.events()}
 
 
 def test_autocast_checkpoints_and_multi_head_attention(new):
@@ -267,7 +372,11 @@ def test_autocast_checkpoints_and_multi_head_attention(new):
 
 
 def test_jit_fuses_it_too(new):
-    check_attention(causal, *operands(new, 70), compiled=warpweld.jit(causal), launches=1)
+    def attention(q, k, v):
+        return causal(q, expanded(k), expanded(v))
+
+    args = operands(new, 40, size=8, heads=6, key_heads=2)
+    check_attention(attention, *args, compiled=warpweld.jit(attention), launches=1)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +418,7 @@ def test_errors_are_at_most_twice_those_of_flash_attention(new, size, dtype, spr
 @pytest.mark.gpu
 def test_65536_tokens_run_and_gradients_repeat_bit_for_bit(new):
     args, compiled = operands(new, 65536, size=64), compile(causal)
-    with counted():
+    with counted(), deterministic():
         first, second = (results_and_gradients(compiled, twins(args), backward=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

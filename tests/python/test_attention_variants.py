@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import warpweld
 from attention_harness import attention_plans, check_attention, operands
@@ -188,6 +189,34 @@ def test_what_only_looks_like_attention_is_left_as_it_is(new, fn):
     check(fn, *args, tolerance=2e-2)
 
 
+def as_transformers_writes_it(q, k, v):
+    k, v = (x[:, :, None].expand(1, 2, 2, *x.shape[2:]).reshape(q.shape) for x in (k, v))
+    scores = torch.matmul(q, k.transpose(2, 3)) * 0.2
+    weights = F.softmax(lower_triangle(scores), dim=-1, dtype=torch.promote_types(q.dtype, F32))
+    return torch.matmul(F.dropout(weights.to(q.dtype), 0.1, training=False), v)
+
+
+@pytest.mark.parametrize("wrap", [compile, warpweld.jit], ids=["compile", "jit"])
+def test_written_out_attention_reads_repeated_heads_as_groups(new, wrap):
+    fn, args = as_transformers_writes_it, operands(new, 40, size=8, heads=4, key_heads=2)
+    check_attention(fn, *args, compiled=wrap(fn), backward=True, launches=3)
+
+
+def weights_without_gradient(q, k, v):
+    with torch.no_grad():
+        weights = (q @ k.mT).softmax(-1)
+    return weights @ v + q + k
+
+
+def in_a_checkpoint(q, k, v):
+    return checkpoint(written_out(soft_cap), q, k, v, use_reentrant=False)
+
+
+@pytest.mark.parametrize("fn", [returns_weights, weights_without_gradient, in_a_checkpoint], ids=name_of)
+def test_jit_keeps_the_meaning_of_attention_that_it_cannot_replace(new, fn):
+    check_attention(fn, *operands(new, 20, size=8), compiled=warpweld.jit(fn), backward=True, slack=4)
+
+
 @pytest.fixture
 def trains_anywhere():
     """PyTorch refuses CPU tensors that need gradients, for want of a kernel of its own."""
@@ -232,6 +261,12 @@ def test_flex_attention_skips_empty_blocks(new, block_size, uses):
 
     args = operands(new, 520, size=16, key_heads=1)
     check_attention(attention, *args, backward=True, reference=dense(capped, window), uses=uses)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_jit_says_that_flex_attention_needs_torch_compile(new):
+    with pytest.raises(warpweld.Error, match="Use torch.compile"):
+        warpweld.jit(flex_attention)(*operands(new, 20))
 
 
 def test_flex_attention_serves_many_lengths(new):

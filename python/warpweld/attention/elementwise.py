@@ -1,6 +1,7 @@
 """Recognises elementwise operators in Dynamo's graphs, which spell each as the program did."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -29,6 +30,14 @@ def name_of(node: fx.Node) -> str:
     """The same for a function, a method, a Python operator, and their in-place forms."""
     spelling = _spelling(node)
     return _AUGMENTED.get(spelling, spelling.strip("_"))
+
+
+def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
+    given = [
+        *node.args[position : position + 1],
+        *(node.kwargs[name] for name in names if name in node.kwargs),
+    ]
+    return given[0] if given else default
 
 
 def writes_in_place(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from warpweld.attention.elementwise import is_elementwise
 from warpweld.attention.function import Blocks, Variant, attend, can_fuse, excuse
 from warpweld.attention.operators import memory_order
+from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.frontend import compat
 from warpweld.frontend.trace import Step
 from warpweld.lowering.table import EXCUSES
@@ -127,4 +128,5 @@ def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
         return False
     node.target = flex_attention
     node.kwargs = {"dtype": compat.value_of(node)[0].dtype}
+    read_as_groups(node)
     return True

@@ -46,7 +46,8 @@ class Variant:
 
     def settings(self) -> list[int]:
         dropped = min(max(round(self.dropout * _DROPOUT_STEPS), 1), _DROPOUT_STEPS - 1) if self.dropout else 0
-        return [dropped, self.blocks.queries, self.blocks.keys, int(self.is_formula), int(self.blind_is_nan)]
+        flags = self.is_formula, self.blind_is_nan, torch.are_deterministic_algorithms_enabled()
+        return [dropped, self.blocks.queries, self.blocks.keys, *map(int, flags)]
 
 
 def is_trained(*operands: Any) -> bool:
@@ -94,8 +95,10 @@ def _forward(
     seed: Tensor | None,
     *captures: Any,
 ) -> Any:
+    """The result, the log-sum-exp, and the two numbers whose sum that is."""
     problem = _problem(variant, ops.products(q, k), captures)
-    return ops.attention(q, k, v, *problem, seed, variant.settings(), variant.blocks.lists, order)
+    out, parts = ops.attention(q, k, v, *problem, seed, variant.settings(), variant.blocks.lists, order)
+    return out, parts[..., 0] + parts[..., 1], parts
 
 
 def _capture_gradients(
@@ -121,11 +124,11 @@ def _capture_gradients(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, variant: Variant, order: Sequence[int], *operands: Any) -> Any:
-        results = _forward(variant, order, *operands)
+        out, log_sum_exp, parts = _forward(variant, order, *operands)
         ctx.variant, ctx.numbers = variant, [None if isinstance(x, Tensor) else x for x in operands]
-        ctx.save_for_backward(*results, *(x if isinstance(x, Tensor) else None for x in operands))
+        ctx.save_for_backward(out, parts, *(x if isinstance(x, Tensor) else None for x in operands))
         ctx.set_materialize_grads(False)
-        return results
+        return out, log_sum_exp
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, of_log_sum_exp: Tensor | None) -> Any:
@@ -165,7 +168,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, variant: Variant, order: Sequence[in
     seed = ops.seed(q.device) if variant.dropout else None
     if not is_trained(q, k, v, *variant.captures):
         with torch.no_grad():
-            return _forward(variant, order, q, k, v, seed, *variant.captures)  # type: ignore[no-any-return]
+            return _forward(variant, order, q, k, v, seed, *variant.captures)[:2]  # type: ignore[no-any-return]
     # The program may go on to change a mask, which eager would not have saved. Copies cost nothing here.
     captures = [x.clone() if isinstance(x, Tensor) else x for x in variant.captures]
     return _Attention.apply(variant, order, q, k, v, seed, *captures)  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@
 computes them inside the kernels. None of these operators can run in ATen.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ ops: Any = torch.ops.warpweld
 KERNELS_ONLY = (ops.products.default, ops.attention.default, ops.attention_backward.default)
 
 _LISTS = (Operand.masked_count, Operand.masked_indices, Operand.whole_count, Operand.whole_indices)
+_TRANSPOSED_LISTS = (
+    Operand.transposed_masked_count,
+    Operand.transposed_masked_indices,
+    Operand.transposed_whole_count,
+    Operand.transposed_whole_indices,
+)
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -51,7 +57,7 @@ def _products_type(like_queries: Tensor, like_keys: Tensor) -> Tensor:
 @torch.library.register_fake("warpweld::attention")
 def _attention_type(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return _empty(q, (*q.shape[:3], v.shape[3]), order=others[-1]), q.new_empty(
-        q.shape[:3], dtype=torch.float32
+        (*q.shape[:3], 2), dtype=torch.float32
     )
 
 
@@ -69,45 +75,36 @@ def _add_pass(
     op: Operation,
     which: AttentionPass,
     problem: Sequence[Any],
-    lists: Sequence[Value],
-    others: dict[Operand, Value],
+    others: Iterable[tuple[Operand, Value | None]],
 ) -> list[Value]:
-    q, k, v, score, visible, seed, (dropped, block_queries, block_keys, is_formula, blind_is_nan) = problem
-    operands = {Operand.query: q, Operand.key: k, Operand.values: v, Operand.score: score, **others}
-    if visible is not None:
-        operands[Operand.visible] = visible
-    if seed is not None:
-        operands[Operand.seed] = seed.reshape((1, 1, 1, 1))
-    operands |= {
-        name: each if each.rank == 4 else each.unsqueeze([3])
-        for name, each in zip(_LISTS, lists, strict=False)
-    }
-    settings = _core.Attention(
-        which, dropped, block_queries, block_keys, bool(is_formula), bool(blind_is_nan)
-    )
-    nodes = _core.add_attention(
-        op.graph.builder, settings, {name: each.node for name, each in operands.items()}
-    )
-    return [op.graph.wrap(node) for node in nodes]
+    q, k, v, score, visible, seed, (dropped, block_queries, block_keys, *flags), lists = problem
+    operands = [
+        *zip((Operand.query, Operand.key, Operand.values), (q, k, v), strict=True),
+        (Operand.score, score),
+        (Operand.visible, visible),
+        (Operand.seed, None if seed is None else seed.reshape((1, 1, 1, 1))),
+        *zip(_LISTS, lists, strict=False),
+        *others,
+    ]
+    nodes = {name: (x if x.rank == 4 else x.unsqueeze([3])).node for name, x in operands if x is not None}
+    settings = _core.Attention(which, dropped, block_queries, block_keys, *map(bool, flags))
+    return [op.graph.wrap(node) for node in _core.add_attention(op.graph.builder, settings, nodes)]
 
 
 @lowers(ops.attention)
 def attention(op: Operation, *arguments: Any) -> list[Value]:
-    *problem, lists, _ = arguments
-    return _add_pass(op, AttentionPass.forward, problem, lists, {})
+    return _add_pass(op, AttentionPass.forward, arguments[:-1], ())
 
 
 @lowers(ops.attention_backward)
 def attention_backward(op: Operation, *arguments: Any) -> list[Value]:
-    *problem, lists, transposed_lists, slope, out, log_sum_exp, of_out, of_log_sum_exp = arguments
-    shared = {Operand.slope: slope, Operand.out_gradient: of_out}
-    results = {Operand.out: out, Operand.log_sum_exp: log_sum_exp.unsqueeze([3])}
-    if of_log_sum_exp is not None:
-        results[Operand.log_sum_exp_gradient] = of_log_sum_exp.unsqueeze([3])
-    of_queries, of_scores, statistics = _add_pass(
-        op, AttentionPass.query_gradient, problem, lists, shared | results
-    )
-    of_keys, of_values = _add_pass(
-        op, AttentionPass.key_gradient, problem, transposed_lists, shared | {Operand.statistics: statistics}
-    )
-    return [of_queries, of_keys, of_values, of_scores]
+    *problem, transposed_lists, slope, out, log_sum_exp, of_out, of_log_sum_exp = arguments
+    others = [
+        *zip(_TRANSPOSED_LISTS, transposed_lists, strict=False),
+        (Operand.slope, slope),
+        (Operand.out, out),
+        (Operand.out_gradient, of_out),
+        (Operand.log_sum_exp, log_sum_exp),
+        (Operand.log_sum_exp_gradient, of_log_sum_exp),
+    ]
+    return _add_pass(op, AttentionPass.backward, problem, others)

@@ -1,23 +1,36 @@
 """Finds attention in Dynamo's graphs before autograd takes it apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import fx
 
-from warpweld.attention import flex, written_out
+from warpweld.attention import flex, scaled_dot_product, written_out
 from warpweld.attention.elementwise import name_of
 from warpweld.attention.function import planned_device
+from warpweld.attention.repeated_heads import has_repeated_keys
 from warpweld.frontend import compat
 
+_is_being_traced = ContextVar("is_being_traced", default=False)
 
-def _is_flex(node: fx.Node) -> bool:
-    return node.target is compat.FLEX_OPERATORS[0]
+
+def is_being_traced() -> bool:
+    """Whether attention's operators may be used: they cannot run."""
+    return _is_being_traced.get()
+
+
+def _fuser_of(node: fx.Node) -> Callable[[fx.GraphModule, fx.Node], bool] | None:
+    if node.target is compat.FLEX_OPERATORS[0]:
+        return flex.fuse
+    if has_repeated_keys(node):
+        return scaled_dot_product.fuse
+    return written_out.fuse if name_of(node) == "softmax" else None
 
 
 def _candidates(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if name_of(node) == "softmax" or _is_flex(node)]
+    return list(filter(_fuser_of, graph.nodes))
 
 
 def _rewrite(module: fx.GraphModule, stack: ExitStack) -> None:
@@ -25,7 +38,8 @@ def _rewrite(module: fx.GraphModule, stack: ExitStack) -> None:
     as_it_was.output(as_it_was.graph_copy(module.graph, {}))
     stack.callback(setattr, module, "graph", as_it_was)
     for node in _candidates(module.graph):
-        (flex if _is_flex(node) else written_out).fuse(module, node)
+        if fuse := _fuser_of(node):
+            fuse(module, node)
     module.recompile()
 
 
@@ -34,6 +48,7 @@ def fusing_attention(module: torch.nn.Module, device: str | None) -> Iterator[No
     """For as long as the module is traced. Afterwards it can run in eager PyTorch again."""
     with ExitStack() as stack:
         stack.callback(planned_device.reset, planned_device.set(device))
+        stack.callback(_is_being_traced.reset, _is_being_traced.set(True))
         for each in list(module.modules()):
             if isinstance(each, fx.GraphModule) and _candidates(each.graph):
                 _rewrite(each, stack)

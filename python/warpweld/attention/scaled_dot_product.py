@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from warpweld.attention.function import attend_like, can_fuse, excuse, is_trained
 from warpweld.attention.operators import memory_order
+from warpweld.attention.repeated_heads import keep_layout, read_as_groups
 from warpweld.frontend import compat
 from warpweld.frontend.trace import Step
 from warpweld.lowering.table import EXCUSES, aten, composite
@@ -50,6 +51,18 @@ def scaled_dot_product_attention(
         return score
 
     return attend_like(expected, query, key, value, change, [attn_mask], dropout=dropout_p)
+
+
+def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
+    """A call is fused as it is traced. All that is left to do in Dynamo's graph is to see repeated heads."""
+    out = compat.value_of(node)
+    operands = [compat.value_of(each) for each in node.all_input_nodes]
+    q, k, v = map(compat.value_of, node.args[:3])
+    if not can_fuse(q, k, v, operands, out.dtype, out.requires_grad) or not read_as_groups(node):
+        return False
+    node.update_kwarg("enable_gqa", True)
+    keep_layout(node, memory_order(out))
+    return True
 
 
 def _excuse(step: Step) -> str:

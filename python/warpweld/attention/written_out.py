@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from warpweld.attention.elementwise import is_copy, is_elementwise, name_of, only_computes
+from warpweld.attention.elementwise import argument, is_copy, is_elementwise, name_of, only_computes
 from warpweld.attention.function import attend_like, can_fuse
+from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.frontend import compat
 
 
@@ -50,12 +51,9 @@ def _as_product(node: fx.Node) -> _Product | None:
     return _Product(node, operands[0], operands[1], is_transposed=right[-1] == left[-1])
 
 
-def _argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
-    given = [
-        *node.args[position : position + 1],
-        *(node.kwargs[name] for name in names if name in node.kwargs),
-    ]
-    return given[0] if given else default
+def _dropout_rate(node: fx.Node) -> float | None:
+    rate, is_on = argument(node, 1, "p", default=0.5), argument(node, 2, "training", "train", default=True)
+    return 0.0 if not is_on else rate if isinstance(rate, float | int) and 0 <= rate < 1 else None
 
 
 def _follow_weights(softmax: fx.Node) -> tuple[list[fx.Node], float, _Product] | None:
@@ -66,22 +64,27 @@ def _follow_weights(softmax: fx.Node) -> tuple[list[fx.Node], float, _Product] |
         if product := _as_product(user):
             return (path, rate, product) if product.left is path[-1] is not product.right else None
         if name_of(user) == "dropout" and not rate:
-            chance, is_on = (
-                _argument(user, 1, "p", default=0.5),
-                _argument(user, 2, "training", "train", default=True),
-            )
-            if is_on and not (isinstance(chance, float | int) and 0 <= chance < 1):
+            if (chance := _dropout_rate(user)) is None:
                 return None
-            rate = chance if is_on else 0.0
+            rate = chance
         elif not (is_copy(user) and user.args[0] is path[-1]):
             return None
         path.append(user)
     return None
 
 
+def softmax_before(node: fx.Node) -> fx.Node | None:
+    """The softmax whose weights the node multiplies, if it does, with no dropout in between."""
+    product = _as_product(node)
+    weights: Any = product and product.left
+    while weights and (is_copy(weights) or (name_of(weights) == "dropout" and _dropout_rate(weights) == 0)):
+        weights = weights.args[0]
+    return weights if weights and name_of(weights) == "softmax" else None
+
+
 def _find_scores(softmax: fx.Node) -> tuple[_Product, list[fx.Node]] | None:
     """The product of queries and keys, and all that uses it before the softmax, which nothing else may use."""
-    last = _argument(softmax, 0, "input")
+    last = argument(softmax, 0, "input")
     frontier, seen = [last], {last}
     for node in frontier:
         if product := _as_product(node):
@@ -144,9 +147,11 @@ def written_out_attention(
     captures: Sequence[Any],
     dropout: float,
     dtype: torch.dtype,
+    is_grouped: bool = False,
 ) -> Tensor:
     k, v = (x.mT if is_transposed else x for x, is_transposed in zip((k, v), transposed, strict=True))
-    leading = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+    others = ((*x.shape[:-3], 1) if is_grouped else x.shape[:-2] for x in (k, v))
+    leading = torch.broadcast_shapes(q.shape[:-2], *others)
     expected = torch.empty(*leading, q.shape[-2], v.shape[-1], device="meta")
     return attend_like(
         expected, q.to(dtype), k.to(dtype), v.to(dtype), change, captures, dropout=dropout, blind_is_nan=True
@@ -156,7 +161,7 @@ def written_out_attention(
 def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     """Replaces the attention around a softmax, if it is one that there are kernels for."""
     weights = compat.value_of(softmax)
-    if not isinstance(weights, Tensor) or _argument(softmax, 1, "dim", "axis") not in (-1, weights.ndim - 1):
+    if not isinstance(weights, Tensor) or argument(softmax, 1, "dim", "axis") not in (-1, weights.ndim - 1):
         return False
     if not (after := _follow_weights(softmax)) or not (before := _find_scores(softmax)):
         return False
@@ -177,7 +182,7 @@ def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     if not is_uniform or not can_fuse(q, k, v, [weights], result.dtype, result.requires_grad):
         return False
 
-    change, captures = _outline(scores, _argument(softmax, 0, "input"))
+    change, captures = _outline(scores, argument(softmax, 0, "input"))
     module.add_submodule(name := f"change_before_{softmax.name}", change)
     with module.graph.inserting_before(second.node):
         transposed = not first.is_transposed, second.is_transposed
@@ -196,4 +201,5 @@ def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     second.node.replace_all_uses_with(fused)
     for node in reversed(replaced):
         module.graph.erase_node(node)
+    fused.kwargs = {"is_grouped": read_as_groups(fused)}
     return True

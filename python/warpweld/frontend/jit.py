@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 from unittest import mock
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from warpweld import _core
+from warpweld.attention import FusingAttention, is_being_traced
 from warpweld.errors import UserError, notify_once
 from warpweld.frontend import compat, placement
 from warpweld.frontend.autograd import compile_module
@@ -155,6 +156,10 @@ def _data_is_unknown() -> Iterator[None]:
             f"jit cannot trace control flow or sizes that depend on a tensor's values ({error}). "
             "Use torch.where, or torch.compile, which runs such code in Python."
         ) from error
+    except compat.UnsupportedByDynamo as error:
+        raise UserError(
+            "jit cannot trace a function that starts Dynamo itself, as flex_attention does. Use torch.compile."
+        ) from error
 
 
 def _discover(fn: Callable[..., Any], args: Any, kwargs: Any, captures: _Captures) -> list[Tensor]:
@@ -230,7 +235,8 @@ class _Flattened(nn.Module):
             if place
         }
         arguments = pytree.tree_map_only(_Place, lambda place: tensors[place.position], self.arguments)
-        result = _Substitution(lambda each: stand_ins.get(id(each), each)).call(fn, arguments, captures)
+        with FusingAttention() if is_being_traced() else nullcontext():
+            result = _Substitution(lambda each: stand_ins.get(id(each), each)).call(fn, arguments, captures)
         outputs: list[Tensor] = []
 
         def place_of(output: Tensor) -> _Place:

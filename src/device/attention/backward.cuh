@@ -1,57 +1,34 @@
-// The backward pass on sm_90a: one kernel for the gradient of the queries, and its transpose for those of the
-// keys and values. No two blocks add to one result, so gradients repeat bit for bit.
+// The backward pass on sm_90a: a kernel for the gradient of the queries, and its transpose for those of the
+// keys and values.
 //
 //                 rows (resident)    columns (streamed)    sums
 //   for queries   Q, dO              K, V                  dQ += dS K
 //   for keys      K, V               Q, dO                 dK += dS Q, dV += P dO
 //
 // Both multiply the first pair to S and the second to dP. Then P = exp(S - base) and dS = P (dP - delta).
+// Together they take seven products, and repeat bit for bit. With query_sums.cuh the kernel for keys does all
+// the work in five, but adds to dQ in any order.
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/pipeline.cuh"
+#include "attention/query_sums.cuh"
 #include "attention/results.cuh"
+#include "attention/statistics.cuh"
 
 namespace ww::attention {
 
-// The kernel for queries finds two statistics of each query, and leaves them for the other in a tensor
-// [batch, head, 2, query]. `base` is the log-sum-exp in the units of `exponent`, or infinity if the query
-// sees nothing. `delta` is the product of the result and its gradient, less the gradient of the log-sum-exp.
 struct BackwardSources {
   Source q, k, v, bias, d_out;
   Source statistics;  // Where rows are keys. A box is one statistic of a step's queries.
 };
 
-template <class T>
+template <Config C>
 struct Gradients {
-  Rows<T> first;   // Of Q or K.
-  Rows<T> second;  // Of V, or of the biased scores if `stores_score_gradient`.
-
-  // Where rows are queries.
-  Rows<float> statistics;
-  Rows<const T> out, d_out;
-  Rows<const float> log_sum_exp, d_log_sum_exp;  // The second is null if it is zero.
+  Rows<Element<C>> first;    // Of Q or K.
+  Rows<Element<C>> second;   // Of V, or of the biased scores if `stores_score_gradient`.
+  Statistics<C> statistics;  // The kernel for queries finds them, and leaves them for the other.
+  const TensorMap* query_sums;
 };
-
-// The product of two rows. Four neighbouring lanes share the work, and each gets the result.
-template <int Columns, class T>
-__device__ __forceinline__ float dot_in_quad(const T* a, const T* b) {
-  float sum = 0;
-#pragma unroll
-  for (int column = 0; column < Columns; column += 32) {
-    const int own = column + lane() % 4 * 8;
-    const bool exists = column + 32 <= Columns || own < Columns;
-    const uint4 x = exists ? __ldg(reinterpret_cast<const uint4*>(a + own)) : uint4{};
-    const uint4 y = exists ? __ldg(reinterpret_cast<const uint4*>(b + own)) : uint4{};
-    const u32 left[] = {x.x, x.y, x.z, x.w}, right[] = {y.x, y.y, y.z, y.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      sum = fmaf(MatrixElement<T>::unpack(left[i / 2], i % 2), MatrixElement<T>::unpack(right[i / 2], i % 2),
-                 sum);
-  }
-  sum += __shfl_xor_sync(~0u, sum, 1);
-  return sum + __shfl_xor_sync(~0u, sum, 2);
-}
 
 template <Config C>
 class WgmmaBackward {
@@ -64,28 +41,33 @@ class WgmmaBackward {
   static constexpr int second_rows = RowTile::bytes(C.head_size);
   static constexpr int second_columns = ColumnTile::bytes(C.head_size);
   static constexpr int bias_offset = second_columns + ColumnTile::bytes(C.value_size);
-  static constexpr int base_offset = bias_offset + BiasTile<C>::bytes, delta_offset = base_offset + 512;
-  static_assert(!for_keys || C.tile_columns <= 128);
+  static constexpr int statistic_bytes = for_keys ? ceil_div(C.tile_columns, 32) * 128 : 0;
   static_assert(!C.rows_in_registers,
                 "ptxas 13.0 overwrites such an operand with one of the same size, once its product is done");
 
-  using RowRing = Ring<1, second_rows + RowTile::bytes(C.value_size)>;
-  using ColumnRing = Ring<C.stages, for_keys ? base_offset + 1024 : base_offset>;
-  static constexpr int barriers = RowRing::bytes + ColumnRing::bytes;
+  using RowRing = Ring<C.row_stages, second_rows + RowTile::bytes(C.value_size)>;
+  using ColumnRing = Ring<C.stages, bias_offset + BiasTile<C>::bytes>;
+  static constexpr int sums_start = RowRing::bytes + ColumnRing::bytes;
+  static constexpr int statistics_start = sums_start + QuerySums<C>::bytes;
+  static constexpr int row_barriers = statistics_start + C.stages * statistic_count<C> * statistic_bytes;
+  static constexpr int column_barriers = row_barriers + RowRing::barrier_bytes;
+  static constexpr int sums_barriers = column_barriers + ColumnRing::barrier_bytes;
 
  public:
   using Sources = BackwardSources;
-  static constexpr int shared_bytes = barriers + RowRing::barrier_bytes + ColumnRing::barrier_bytes;
+  static constexpr int shared_bytes = sums_barriers + QuerySums<C>::barrier_bytes;
 
   template <class R>
   __device__ __forceinline__ static void run(const BackwardSources& sources, const Problem& problem,
-                                             const R& rules, const Gradients<T>& gradients) {
+                                             const R& rules, const Gradients<C>& gradients) {
     WgmmaBackward block(dynamic_shared_memory());
     block.rows_.initialise(consumer_warps<C>);
     block.columns_.initialise(consumer_warps<C>);
+    block.query_sums_.initialise();
     specialise<C>(
         problem, [&](const Tile& tile) { block.produce(sources, problem, tile); },
         [&](const Tile& tile, int warp) { block.consume(problem, rules, gradients, tile, warp); });
+    if constexpr (C.sums_queries) bulk_wait_read();
   }
 
  private:
@@ -96,19 +78,26 @@ class WgmmaBackward {
   }
 
   __device__ __forceinline__ explicit WgmmaBackward(SharedAddress shared)
-      : rows_(shared, shared + barriers),
-        columns_(shared + RowRing::bytes, shared + (barriers + RowRing::barrier_bytes)) {}
+      : rows_(shared, shared + row_barriers),
+        columns_(shared + RowRing::bytes, shared + column_barriers),
+        query_sums_(shared + sums_start, shared + sums_barriers) {}
+
+  // Of the current stage.
+  __device__ __forceinline__ SharedAddress staged_statistic(int which) const {
+    return rows_.start() +
+           (statistics_start + (statistic_count<C> * columns_.stage() + which) * statistic_bytes);
+  }
 
   __device__ __forceinline__ void produce(const BackwardSources& sources, const Problem& problem,
                                           const Tile& tile) {
     const Steps heads = heads_of(problem, tile);
-    rows_.fill(RowRing::bytes, [&](SharedAddress buffer, Barrier full) {
+    rows_.fill(RowRing::bytes / C.row_stages, [&](SharedAddress buffer, Barrier full) {
       const Source &first = for_keys ? sources.k : sources.q, &second = for_keys ? sources.v : sources.d_out;
       first.load<C.head_size>(RowTile{buffer}, full, tile.batch, heads.begin, tile.first_row);
       second.load<C.value_size>(RowTile{buffer + second_rows}, full, tile.batch, heads.begin, tile.first_row);
     });
-    constexpr int bytes =
-        bias_offset + bias_copy_bytes<C> + (for_keys ? 2 * sizeof(float) * C.tile_columns : 0);
+    constexpr int bytes = bias_offset + bias_copy_bytes<C> +
+                          (for_keys ? statistic_count<C> * sizeof(float) * C.tile_columns : 0);
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
       const auto walk = walk_of<C>(problem, tile, head);
@@ -121,63 +110,54 @@ class WgmmaBackward {
           first.load<C.head_size>(ColumnTile{buffer}, full, tile.batch, head, column);
           second.load<C.value_size>(ColumnTile{buffer + second_columns}, full, tile.batch, head, column);
           load_bias<C>(sources.bias, buffer + bias_offset, full, {tile.batch, head, tile.first_row, column});
-          if constexpr (for_keys) {
-            sources.statistics.load_box(buffer + base_offset, full, tile.batch, head, 0, column);
-            sources.statistics.load_box(buffer + delta_offset, full, tile.batch, head, 1, column);
-          }
+          for (int which = 0; for_keys && which < statistic_count<C>; ++which)
+            sources.statistics.load_box(staged_statistic(which), full, tile.batch, head, which, column);
         });
       }
     }
   }
 
-  // One statistic, as the scores of a step need it.
-  struct PerQuery {
-    float pair[2];  // Of the thread's rows, or of two of its columns.
+  // The statistics of the thread's two rows, or of two of its columns.
+  using StatisticPairs = float[3][2];
 
-    // For i = 0, 1, 2 and so on.
-    __device__ __forceinline__ float next(int i, SharedAddress staged) {
-      if (for_keys && i % 4 == 0)
-        load_shared(pair, staged + (fragment_column(i) + lane() % 4 * 2) * sizeof(float));
-      return pair[for_keys ? i % 2 : row_of(i)];
-    }
-  };
+  // Of the i-th score of a step, for i = 0, 1, 2 and so on.
+  __device__ __forceinline__ float next(Statistic which, StatisticPairs& pairs, int i) const {
+    if (for_keys && i % 4 == 0)
+      load_shared(pairs[which],
+                  staged_statistic(which) + (fragment_column(i) + lane() % 4 * 2) * sizeof(float));
+    return pairs[which][for_keys ? i % 2 : row_of(i)];
+  }
 
-  __device__ __forceinline__ static void find_statistics(PerQuery& base, PerQuery& delta,
-                                                         const Problem& problem,
-                                                         const Gradients<T>& gradients, const Tile& tile,
+  __device__ __forceinline__ static void find_statistics(StatisticPairs& pairs, const Problem& problem,
+                                                         const Statistics<C>& statistics, const Tile& tile,
                                                          int first_row) {
+    float found[2][3];
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      statistics.find(found[r], problem, tile.batch, tile.head, first_row + lane() / 4 + 8 * r);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = min(first_row + lane() / 4 + 8 * r, problem.queries - 1);
-      auto of_row = [&](const auto& tensor) { return tensor.at(tile.batch, tile.head, row); };
-      const float log_sum_exp = __ldg(of_row(gradients.log_sum_exp));
-      base.pair[r] = log_sum_exp == -infinity<float>() ? infinity<float>()
-                                                       : log_sum_exp * (keeps_products<C> ? log2_e : 1);
-      delta.pair[r] = dot_in_quad<C.value_size>(of_row(gradients.out), of_row(gradients.d_out));
-      if (gradients.d_log_sum_exp.data) delta.pair[r] -= __ldg(of_row(gradients.d_log_sum_exp));
-    }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = first_row + lane() / 4 + 8 * r, which = lane() % 4;
-      if (row < problem.queries && which < 2)
-        gradients.statistics.at(tile.batch, tile.head, which)[row] =
-            which == 0 ? base.pair[r] : delta.pair[r];
+      statistics.store(found[r], problem, tile.batch, tile.head, first_row + lane() / 4 + 8 * r);
+      for (int which = 0; which < 3; ++which) pairs[which][r] = found[r][which];
     }
   }
 
   template <class R>
   __device__ __forceinline__ void consume(const Problem& problem, const R& rules,
-                                          const Gradients<T>& gradients, const Tile& tile, int warp) {
+                                          const Gradients<C>& gradients, const Tile& tile, int warp) {
     const int part = tile.first_row + warp / 4 * 64, first_row = tile.first_row + 16 * warp;
     const MatrixDescriptor column_tiles(ColumnTile{columns_.start()});
-    const float gain = C.has_dropout ? problem.dropout.gain : 1;
-    PerQuery base, delta;
-    if constexpr (!for_keys) find_statistics(base, delta, problem, gradients, tile, first_row);
+    constexpr float gain = C.gain();
+    const Dropout<C> dropout(problem);
+    StatisticPairs statistics;
+    if constexpr (!for_keys) find_statistics(statistics, problem, gradients.statistics, tile, first_row);
     float first_sums[C.head_size / 2] = {}, second_sums[C.value_size / 2] = {};
 
     rows_.wait();
-    const RowOperand<C, C.head_size> first(RowTile{rows_.start()}, warp);
-    const RowOperand<C, C.value_size> second(RowTile{rows_.start() + second_rows}, warp);
+    const RowOperand<C, C.head_size> first(RowTile{rows_.buffer()}, warp);
+    const RowOperand<C, C.value_size> second(RowTile{rows_.buffer() + second_rows}, warp);
+    // Keys past the last must add nothing to the queries' gradient, however large their weights come out.
+    const bool is_ragged = C.sums_queries && part + 64 > problem.keys;
 
     auto take_step = [&](int head, const Step& step, bool frees_rows) {
       const Patch patch = {tile.batch, head, first_row, step.first_column};
@@ -188,28 +168,29 @@ class WgmmaBackward {
       columns_.wait();
       first.start_product(s, first_tile);
       second.start_product(d, second_tile);
-      const KeptWeights<C, count> kept(problem, patch);
 
       wgmma_wait<1>(s);
       const BiasTile<C> bias = {{buffer + bias_offset}, 16 * warp};
       auto to_weights = [&] {
 #pragma unroll
-        for (int i = 0; i < count; ++i)
-          s[i] = approximate_exp2(exponent<C>(s[i], base.next(i, buffer + base_offset), problem.scale));
+        for (int i = 0; i < count; ++i) {
+          const float base = next(Base, statistics, i);
+          s[i] = approximate_exp2(keeps_products<C> ? exponent<C>(s[i], base, problem.scale)
+                                                    : fmaf(s[i] - base, log2_e, -next(Rest, statistics, i)));
+        }
         pin(s);
       };
       // With the exponentials inside the branch, ptxas cannot lift the wait for dP above them.
-      if (step.masked || summary.may_hide())
+      if (step.masked || is_ragged || summary.may_hide())
         make_scores<C, true>(s, slopes, problem, rules, patch, bias), to_weights();
       else
         make_scores<C, false>(s, slopes, problem, rules, patch, bias), to_weights();
 
+      dropout.negate_dropped(s, patch);
+
       u32 weights[count / 2], score_gradients[count / 2];
       if constexpr (for_keys) {
-        float dropped[count];
-#pragma unroll
-        for (int i = 0; i < count; ++i) dropped[i] = kept[i] ? s[i] : 0;
-        to_operand<T>(weights, dropped);
+        to_rectified_operand<T>(weights, s);
         pin(weights);
         start_accumulating<C>(second_sums, weights, second_tile);
       }
@@ -217,8 +198,8 @@ class WgmmaBackward {
       if (frees_rows) rows_.release();
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        const float expected = delta.next(i, buffer + delta_offset);
-        s[i] *= C.has_dropout ? fmaf(d[i], kept[i] ? gain : 0, -expected) : d[i] - expected;
+        const float delta = next(Delta, statistics, i);
+        s[i] = C.has_dropout() ? fmaf(__saturatef(s[i]), d[i], -fabsf(s[i]) * delta) : s[i] * (d[i] - delta);
       }
       if constexpr (C.stores_score_gradient) store_score_gradient(gradients.second, problem, patch, s);
       if constexpr (C.changes_scores) {
@@ -228,6 +209,7 @@ class WgmmaBackward {
       to_operand<T>(score_gradients, s);
       pin(score_gradients);
       start_accumulating<C>(first_sums, score_gradients, first_tile);
+      if constexpr (C.sums_queries) query_sums_.put(score_gradients, warp);
       if constexpr (for_keys)
         wgmma_wait<0>(first_sums, second_sums);
       else
@@ -237,15 +219,39 @@ class WgmmaBackward {
 
     const Steps heads = heads_of(problem, tile);
     int skipped = 0;
+    if constexpr (C.sums_queries) {
+      Patch late = {tile.batch, -1};
+      auto add_late = [&] {
+        query_sums_.add(*gradients.query_sums, problem.scale * gain, RowTile{rows_.buffer()}, late, warp);
+      };
 #pragma unroll 1
-    for (int head = heads.begin; head < heads.end; ++head) {
-      const auto walk = walk_of<C>(problem, tile, head);
-      const Steps steps = walk.steps_of(part);
-      columns_.skip(skipped + steps.begin);
+      for (int head = heads.begin; head < heads.end; ++head) {
+        const auto walk = walk_of<C>(problem, tile, head);
+        const Steps steps = walk.steps_of(part);
 #pragma unroll 1
-      for (int j = steps.begin; j < steps.end; ++j)
-        take_step(head, walk.step(j, part), head + 1 == heads.end && j + 1 == steps.end);
-      skipped = walk.steps() - steps.end;
+        for (int j = 0; j < walk.steps(); ++j) {
+          const Step step = walk.step(j, part);
+          if (steps.begin <= j && j < steps.end)
+            take_step(head, step, false);
+          else
+            columns_.skip(1), query_sums_.put({}, warp);
+          if (late.head >= 0) add_late();
+          late.head = head, late.first_column = step.first_column;
+        }
+      }
+      add_late();
+      rows_.release();
+    } else {
+#pragma unroll 1
+      for (int head = heads.begin; head < heads.end; ++head) {
+        const auto walk = walk_of<C>(problem, tile, head);
+        const Steps steps = walk.steps_of(part);
+        columns_.skip(skipped + steps.begin);
+#pragma unroll 1
+        for (int j = steps.begin; j < steps.end; ++j)
+          take_step(head, walk.step(j, part), head + 1 == heads.end && j + 1 == steps.end);
+        skipped = walk.steps() - steps.end;
+      }
     }
 
 #pragma unroll
@@ -253,7 +259,7 @@ class WgmmaBackward {
       const int row = first_row + lane() / 4 + 8 * r;
       const bool exists = row < problem.rows<C>();
       store_row<C.head_size>(gradients.first.at(tile.batch, tile.head, row), exists ? C.head_size : 0,
-                             first_sums, r, problem.scale);
+                             first_sums, r, problem.scale * gain);
       if constexpr (for_keys) {
         store_row<C.value_size>(gradients.second.at(tile.batch, tile.head, row), exists ? C.value_size : 0,
                                 second_sums, r, gain);
@@ -269,12 +275,14 @@ class WgmmaBackward {
     for (int r = 0; r < 2; ++r) {
       const int row = patch.first_row + lane() / 4 + 8 * r;
       const int limit = row < problem.queries ? ceil_div(problem.keys, 8) * 8 - patch.first_column : 0;
-      store_row<C.tile_columns>(target.at(patch.batch, patch.head, row) + patch.first_column, limit, d, r, 1);
+      store_row<C.tile_columns>(target.at(patch.batch, patch.head, row) + patch.first_column, limit, d, r,
+                                C.gain());
     }
   }
 
   RowRing rows_;
   ColumnRing columns_;
+  QuerySums<C> query_sums_;
 };
 
 }  // namespace ww::attention

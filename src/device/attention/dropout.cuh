@@ -7,44 +7,69 @@
 
 namespace ww::attention {
 
-// One draw gives 16 bits to each of the eight weights that a lane holds of 16 queries by 16 keys.
-template <Config C, int Count>
-class KeptWeights {
+// One draw gives 16 bits to each of the eight weights that a lane holds of 16 queries by 16 keys. They are
+// compared with a threshold as float16, for which there are instructions that take a pair.
+template <Config C>
+class Dropout {
  public:
-  __device__ __forceinline__ KeptWeights(const Problem& problem, const Patch& patch) {
-    if constexpr (C.has_dropout) {
-      const u64 seed = __ldg(problem.dropout.seed);
-      threshold_ = problem.dropout.threshold << 16;
-#pragma unroll
-      for (int n = 0; n < Count / 8; ++n) {
-        const u32 rows = patch.first_row / 16, columns = patch.first_column / 16 + n;
-        const RandomWords drawn =
-            philox<rounds>(seed, C.rows_are_keys ? rows : columns, C.rows_are_keys ? columns : rows,
-                           patch.batch * problem.heads + patch.head, lane());
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if constexpr (C.rows_are_keys)
-            pairs_[4 * n + j] = transpose_matrix(drawn.word[j % 2 * 2 + j / 2]);
-          else
-            pairs_[4 * n + j] = drawn.word[j];
-        }
-      }
-    }
+  __device__ __forceinline__ explicit Dropout(const Problem& problem)
+      : seed_(C.has_dropout() ? __ldg(problem.seed) : 0), heads_(problem.heads) {}
+
+  template <int Pairs>
+  __device__ __forceinline__ void zero_dropped(u32 (&weights)[Pairs], const Patch& patch) const {
+    for_each_pair<Pairs>(patch, [&](int j, u32 bits) {
+      u32 kept;
+      if constexpr (keeps_nans)
+        asm("set.geu.u32.f16x2 %0, %1, %2;" : "=r"(kept) : "r"(bits), "r"(thresholds));
+      else
+        asm("set.ge.u32.f16x2 %0, %1, %2;" : "=r"(kept) : "r"(bits), "r"(thresholds));
+      weights[j] &= kept;
+    });
   }
 
-  __device__ __forceinline__ bool operator[](int i) const {
-    return !C.has_dropout || (i % 2 ? pairs_[i / 2] : pairs_[i / 2] << 16) >= threshold_;
-  }
-
-  __device__ __forceinline__ void drop_others(float (&weights)[Count]) const {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) weights[i] = (*this)[i] ? weights[i] : 0;
+  // For the backward pass, which needs the dropped weights too, and has no registers for marks.
+  template <int Count>
+  __device__ __forceinline__ void negate_dropped(float (&weights)[Count], const Patch& patch) const {
+    for_each_pair<Count / 2>(patch, [&](int j, u32 bits) {
+      if constexpr (keeps_nans)
+        asm("{ .reg .pred p, q; setp.lt.f16x2 p|q, %2, %3; @p neg.f32 %0, %0; @q neg.f32 %1, %1; }"
+            : "+f"(weights[2 * j]), "+f"(weights[2 * j + 1])
+            : "r"(bits), "r"(thresholds));
+      else
+        asm("{ .reg .pred p, q; setp.ltu.f16x2 p|q, %2, %3; @p neg.f32 %0, %0; @q neg.f32 %1, %1; }"
+            : "+f"(weights[2 * j]), "+f"(weights[2 * j + 1])
+            : "r"(bits), "r"(thresholds));
+    });
   }
 
  private:
   static constexpr int rounds = 7;
 
-  u32 pairs_[Count / 2], threshold_;
+  // Of the 65536 patterns of a float16, from the lowest up, as many lie below the threshold as are dropped.
+  static constexpr int negatives = 0x7c00, zeros = 2, nans = 2046, minus_infinity = 0xfc00;
+  static constexpr bool keeps_nans = C.dropped_of_65536 <= negatives;
+  static constexpr int below = C.dropped_of_65536 - (keeps_nans ? 0 : nans);
+  static constexpr u32 thresholds =
+      0x10001u * (below <= negatives ? minus_infinity - below : below - negatives - zeros + 1);
+
+  // The seed is part of the counter, so that the keys of Philox's rounds are constants. The positions go
+  // where the first rounds need them least.
+  template <int Pairs, class Use>
+  __device__ __forceinline__ void for_each_pair(const Patch& patch, Use use) const {
+#pragma unroll
+    for (int n = 0; C.has_dropout() && n < Pairs / 4; ++n) {
+      const u32 rows = u32(patch.first_row) / 16, columns = u32(patch.first_column) / 16 + n;
+      const RandomWords drawn = philox<rounds>(0, u32(seed_) ^ (patch.batch * heads_ + patch.head),
+                                               C.rows_are_keys ? rows : columns, u32(seed_ >> 32),
+                                               (C.rows_are_keys ? columns : rows) * 32 + lane());
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        use(4 * n + j, C.rows_are_keys ? transpose_matrix(drawn.word[j % 2 * 2 + j / 2]) : drawn.word[j]);
+    }
+  }
+
+  u64 seed_;
+  int heads_;
 };
 
 }  // namespace ww::attention

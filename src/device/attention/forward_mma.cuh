@@ -104,8 +104,8 @@ class MmaForward {
 #pragma unroll
       for (int m = 0; m < patches; ++m) {
         softmax[m].to_weights(s[m]);
-        KeptWeights<C, count>(problem, patch(m)).drop_others(s[m]);
         to_operand<T>(p[m], s[m]);
+        Dropout<C>(problem).zero_dropped(p[m], patch(m));
       }
       multiply_values(o, p, v_tile);
     }

@@ -22,7 +22,7 @@ class WgmmaForward {
 
   // A narrow V leaves columns that its copies never write. Filled with ones, they make P V yield the sums of
   // the rows too.
-  static constexpr bool sums_by_product = C.value_size < 64 && !C.has_dropout;
+  static constexpr bool sums_by_product = C.value_size < 64 && !C.has_dropout();
   static constexpr int o_columns = sums_by_product ? C.value_size + 8 : C.value_size;
 
   static constexpr int q_bytes = QTile::bytes(C.head_size);
@@ -32,7 +32,7 @@ class WgmmaForward {
 
   // With two stages, V gets a ring of its own, so that K can be refilled half a step sooner.
   static constexpr bool separate_values = C.stages == 2;
-  using QRing = Ring<1, q_bytes>;
+  using QRing = Ring<C.row_stages, q_bytes>;
   using KeyRing = Ring<C.stages, separate_values ? key_bytes : key_bytes + v_bytes>;
   using ValueRing = Ring<C.stages, separate_values ? v_bytes : 0>;
   static constexpr int barriers = QRing::bytes + KeyRing::bytes + ValueRing::bytes;
@@ -119,6 +119,7 @@ class WgmmaForward {
     const MatrixDescriptor k_tiles(KeyTile{keys_.start()}), v_tiles(first_v_tile());
 
     Softmax<C> softmax(problem.scale);
+    const Dropout<C> dropout(problem);
     u32 p[C.tile_columns / 4];
     float o[o_columns / 2] = {};
 
@@ -129,13 +130,13 @@ class WgmmaForward {
       make_scores<C>(s, step.masked || summary.may_hide(), problem, rules, patch_of(step),
                      {{keys_.buffer() + bias_offset}, 16 * warp});
     };
-    auto to_weights = [&](Scores& s, const Step& step) {
+    auto to_weights = [&](Scores& s) {
       softmax.to_weights(s);
-      KeptWeights<C, C.tile_columns / 2>(problem, patch_of(step)).drop_others(s);
       pin(s);
     };
-    auto keep_weights = [&](const Scores& s) {
+    auto keep_weights = [&](const Scores& s, const Step& step) {
       to_operand<Element<C>>(p, s);
+      dropout.zero_dropped(p, patch_of(step));
       pin(p);
     };
     auto start_values = [&] {
@@ -145,7 +146,7 @@ class WgmmaForward {
 
     skip(steps.begin);
     queries_.wait();
-    const RowOperand<C, C.head_size> q(QTile{queries_.start()}, warp);
+    const RowOperand<C, C.head_size> q(QTile{queries_.buffer()}, warp);
     {
       Scores s;
       const Step step = walk.step(steps.begin, part);
@@ -157,8 +158,8 @@ class WgmmaForward {
       to_scores(s, step, summary);
       keys_.release();
       softmax.raise_base(s);
-      to_weights(s, step);
-      keep_weights(s);
+      to_weights(s);
+      keep_weights(s, step);
       if (!separate_values || steps.begin + 1 < steps.end) keys_.wait();
     }
 #pragma unroll 1
@@ -174,7 +175,7 @@ class WgmmaForward {
       if constexpr (separate_values) KeyRing::release(used);
       const bool raises = softmax.is_outgrown(s);
       if (raises) softmax.raise_base(s);
-      to_weights(s, step);
+      to_weights(s);
       // This spin also keeps ptxas from lifting the wait for P V above the exponentials.
       keys_.advance();
       if (!separate_values || j + 1 < steps.end) keys_.wait();
@@ -184,7 +185,7 @@ class WgmmaForward {
       else
         KeyRing::release(used);
       if (raises) softmax.rescale(o);
-      keep_weights(s);
+      keep_weights(s, step);
     }
     if constexpr (!C.rows_in_registers) queries_.release();
     start_values();

@@ -12,15 +12,15 @@ __device__ __forceinline__ void merge_splits(const Problem& problem, const Resul
   const int query = blockIdx.x % problem.queries, head = blockIdx.x / problem.queries % problem.heads;
   const int batch = blockIdx.x / problem.queries / problem.heads, first = batch * problem.splits;
 
-  float peak = -infinity<float>();
+  float base = -infinity<float>();
 #pragma unroll 8
-  for (int i = 0; i < problem.splits; ++i) peak = fmaxf(peak, *parts.log_sum_exp.at(first + i, head, query));
-  const float base = peak == -infinity<float>() ? 0 : peak;
+  for (int i = 0; i < problem.splits; ++i) base = fmaxf(base, *parts.log_sum_exp.at(first + i, head, query));
 
   float total = 0, low = 0, high = 0;
 #pragma unroll 8
   for (int i = 0; i < problem.splits; ++i) {
-    const float weight = approximate_exp2((*parts.log_sum_exp.at(first + i, head, query) - base) * log2_e);
+    const LogSumExp part = LogSumExp::load(parts.log_sum_exp.at(first + i, head, query));
+    const float weight = approximate_exp2((part.base - base + part.rest) * log2_e);
     const float2 pair = reinterpret_cast<const float2*>(parts.values.at(first + i, head, query))[threadIdx.x];
     total += weight;
     low = fmaf(weight, pair.x, low);
@@ -30,7 +30,7 @@ __device__ __forceinline__ void merge_splits(const Problem& problem, const Resul
   reinterpret_cast<u32*>(results.values.at(batch, head, query))[threadIdx.x] =
       narrow_pair<T>(low * factor, high * factor);
   if (results.log_sum_exp.data && threadIdx.x == 0)
-    *results.log_sum_exp.at(batch, head, query) = fmaf(__log2f(total), ln_2, base);
+    LogSumExp{base, __log2f(total) * ln_2}.store(results.log_sum_exp.at(batch, head, query));
 }
 
 }  // namespace ww::attention

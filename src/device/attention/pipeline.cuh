@@ -52,13 +52,14 @@ class Ring {
   __device__ __forceinline__ Ring(SharedAddress buffers, SharedAddress barriers)
       : buffers_(buffers), barriers_(barriers) {}
 
-  __device__ __forceinline__ void initialise(u32 consumer_warps) const {
+  __device__ __forceinline__ void initialise(u32 consumer_warps, u32 producer_warps = 1) const {
     if (threadIdx.x >= Stages) return;
-    barrier_init(Barrier(barriers_ + 16 * threadIdx.x), 1);
+    barrier_init(Barrier(barriers_ + 16 * threadIdx.x), producer_warps);
     barrier_init(Barrier(barriers_ + 16 * threadIdx.x + 8), consumer_warps);
   }
 
   __device__ __forceinline__ SharedAddress start() const { return buffers_; }
+  __device__ __forceinline__ u32 stage() const { return stage_; }
   __device__ __forceinline__ u32 offset() const { return stage_ * Bytes; }
   __device__ __forceinline__ SharedAddress buffer() const { return buffers_ + offset(); }
   __device__ __forceinline__ Barrier full() const { return Barrier(barriers_ + 16 * stage_); }
@@ -76,6 +77,16 @@ class Ring {
       barrier_expect(full(), bytes);
       copy(buffer(), full());
     }
+    advance();
+  }
+
+  // The same for a warp that stores its share of the buffer itself.
+  template <class Store>
+  __device__ __forceinline__ void write(Store store) {
+    barrier_wait(empty(), parity_ ^ 1);
+    store(buffer());
+    proxy_fence();
+    if (elected()) barrier_arrive(full());
     advance();
   }
 

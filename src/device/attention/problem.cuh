@@ -20,10 +20,11 @@ struct Config {
   bool is_bfloat16 = false;
   int head_size, value_size;    // Multiples of 8.
   int tile_rows, tile_columns;  // Multiples of 64 and of 16.
-  int stages = 2;
+  int stages = 2, row_stages = 1;
   bool rows_in_registers = false;  // Rather than in shared memory. For the forward pass.
   Order order = Order::ByHead;
   bool rows_are_keys = false;
+  bool sums_queries = false;  // The kernel for keys adds up the gradient of the queries too.
 
   bool limits_left = false, limits_right = false;  // Which ends of Problem::band count.
   bool changes_scores = false;                     // Rules::change is given.
@@ -32,9 +33,14 @@ struct Config {
   bool has_bias = false;                           // A tensor is added to the changed scores.
   bool bias_is_one_row = false;                    // All queries share it.
   bool has_block_lists = false;
-  bool has_dropout = false;
+  int dropped_of_65536 = 0;
   bool splits_keys = false;
   bool stores_score_gradient = false;
+
+  __device__ constexpr bool has_dropout() const { return dropped_of_65536 != 0; }
+  __device__ constexpr float gain() const {
+    return 65536.0 / (65536 - dropped_of_65536);
+  }  // Of kept weights.
 };
 
 template <Config C>
@@ -68,12 +74,6 @@ struct BlockLists {
   BlockList masked, whole;
 };
 
-struct Dropout {
-  const i64* seed;
-  u32 threshold;  // A weight is dropped if 16 random bits are below it.
-  float gain;     // Of the weights that are kept.
-};
-
 struct Problem {
   int batch, heads, queries, keys;
   int group;    // Query heads for each head of keys and values.
@@ -82,7 +82,7 @@ struct Problem {
   float blind_result = 0;  // Of a query that sees no key.
   Band band = {};
   BlockLists blocks = {};
-  Dropout dropout = {};
+  const i64* seed = nullptr;
   Rows<const bool> summary = {};  // For each 16 queries and 16 keys, whether Rules::visible holds for all.
 
   template <Config C>

@@ -64,7 +64,7 @@ __device__ __forceinline__ void store_results(const Results<T>& results, const P
                                               const Softmax<C>& softmax, const float (&totals)[2]) {
   const int batch = C.splits_keys ? tile.batch * problem.splits + tile.split : tile.batch;
   const float blind = C.splits_keys ? 0 : problem.blind_result;
-  const float gain = C.has_dropout ? problem.dropout.gain : 1;
+  constexpr float gain = C.gain();
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = first_row + lane() / 4 + 8 * r;
@@ -72,7 +72,7 @@ __device__ __forceinline__ void store_results(const Results<T>& results, const P
     store_row<C.value_size>(results.values.at(batch, tile.head, row), exists ? C.value_size : 0, o, r,
                             totals[r] == 0 ? blind : __fdividef(gain, totals[r]));
     if (results.log_sum_exp.data && exists && lane() % 4 == 0)
-      *results.log_sum_exp.at(batch, tile.head, row) = softmax.log_sum_exp(r, totals[r]);
+      softmax.log_sum_exp(r, totals[r]).store(results.log_sum_exp.at(batch, tile.head, row));
   }
 }
 

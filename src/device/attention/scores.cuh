@@ -83,7 +83,8 @@ __device__ __forceinline__ void make_scores(float (&s)[Count], float (&slopes)[C
     }
     if constexpr (Masked) {
       // Each bound is found once for a row, and compared with a constant.
-      const int end = C.limits_right ? min(columns, row + problem.band.right + 1) : columns;
+      int end = C.limits_right ? min(columns, row + problem.band.right + 1) : columns;
+      if (C.sums_queries && row != real_row) end = 0;
       bool visible = ahead < end - first_column;
       if constexpr (C.limits_left) visible &= ahead >= row + problem.band.left - first_column;
       if constexpr (C.has_mask) visible &= rules.visible(at);

@@ -21,6 +21,17 @@ __device__ __forceinline__ float exponent(float score, float base, float scale) 
   return keeps_products<C> ? fmaf(score, scale * log2_e, -base) : (score - base) * log2_e;
 }
 
+// The sum of two numbers. A mask can make all scores of a row so low that the first would absorb the second.
+struct LogSumExp {
+  float base;
+  float rest;  // Minus infinity for a row that sees nothing.
+
+  __device__ __forceinline__ static LogSumExp load(const float* pair) {
+    return {__ldg(pair), __ldg(pair + 1)};
+  }
+  __device__ __forceinline__ void store(float* pair) const { pair[0] = base, pair[1] = rest; }
+};
+
 // The base need not be a row's maximum. It is raised only when a weight would pass 2^8, so most steps
 // rescale nothing.
 template <Config C>
@@ -77,9 +88,8 @@ class Softmax {
     return pair + __shfl_xor_sync(~0u, pair, 2);
   }
 
-  // Minus infinity for a row that sees nothing.
-  __device__ __forceinline__ float log_sum_exp(int r, float total) const {
-    return fmaf(__log2f(total), ln_2, keeps_products<C> ? base_[r] * ln_2 : base_[r]);
+  __device__ __forceinline__ LogSumExp log_sum_exp(int r, float total) const {
+    return {keeps_products<C> ? base_[r] * ln_2 : base_[r], __log2f(total) * ln_2};
   }
 
  private:

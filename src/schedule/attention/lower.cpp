@@ -9,15 +9,16 @@ namespace warpweld::attention {
 namespace {
 
 using op::Attention;
-using Pass = Attention::Pass;
 
 constexpr DeviceName wgmma_forward{"attention/forward_wgmma.cuh", "attention::WgmmaForward"};
 constexpr DeviceName mma_forward{"attention/forward_mma.cuh", "attention::MmaForward"};
 constexpr DeviceName wgmma_backward{"attention/backward.cuh", "attention::WgmmaBackward"};
 constexpr DeviceName merge_splits{"attention/merge.cuh", "attention::merge_splits"};
+constexpr DeviceName prepare_gradients{"attention/statistics.cuh", "attention::prepare_gradients"};
 constexpr DeviceName checked{"index.cuh", "checked"};
 
 constexpr int panel_columns = 64, swizzle_bytes = 128;
+constexpr int warp_rows = 16, prepared_queries = 64;
 
 // The members of an aggregate, by name.
 class Fields {
@@ -69,9 +70,9 @@ class Glue {
 
     constexpr const char* names[] = {"attention_forward", "attention_query_gradient",
                                      "attention_key_gradient"};
-    KernelSource source =
-        std::move(b_).finish(names[static_cast<int>(work_.op.pass)],
-                             {.blocks = {blocks(target.device), 1, 1}}, tiling_.uses_wgmma ? 1 : 2);
+    KernelSource source = std::move(b_).finish(
+        work_.sums_queries() ? "attention_gradients" : names[static_cast<int>(work_.pass)],
+        {.blocks = {blocks(target.device), 1, 1}}, tiling_.uses_wgmma ? 1 : 2);
     source.grid.shared_bytes = shared_bytes;
     return source;
   }
@@ -82,6 +83,16 @@ class Glue {
         b_.function(merge_splits)({problem, forward_results(parts, false), forward_results(whole, true)}));
     const Expr queries = work_.extent(batch_axis) * work_.extent(head_axis) * work_.extent(query_axis);
     return std::move(b_).finish("attention_merge", {.blocks = {queries, 1, 1}}, 1);
+  }
+
+  KernelSource prepare() && {
+    const Value config = b_.variable("config", "constexpr attention::Config", this->config());
+    const Value problem = b_.constant("problem", "attention::Problem", sizes().value());
+    b_.evaluate(b_.function(prepare_gradients, config.expression().text)(
+        {problem, statistics(), written("query_sums", Result::QuerySums)}));
+    const Expr blocks = work_.extent(batch_axis) * work_.extent(head_axis) *
+                        ceil_div(work_.extent(query_axis), prepared_queries);
+    return std::move(b_).finish("attention_statistics", {.blocks = {blocks, 1, 1}}, 1);
   }
 
  private:
@@ -113,9 +124,11 @@ class Glue {
         .set("tile_rows", tiling_.rows)
         .set("tile_columns", tiling_.columns)
         .set("stages", tiling_.stages)
+        .set("row_stages", tiling_.row_stages)
         .flag("rows_in_registers", tiling_.rows_in_registers)
         .set("order", word(concat("attention::Order::", order_names[static_cast<int>(tiling_.order)])))
         .flag("rows_are_keys", work_.rows_are_keys())
+        .flag("sums_queries", work_.sums_queries())
         .flag("limits_left", band().first.has_value())
         .flag("limits_right", band().second.has_value())
         .flag("changes_scores", work_.scores.change.has_value())
@@ -124,9 +137,9 @@ class Glue {
         .flag("has_bias", work_.bias.has_value())
         .flag("bias_is_one_row", demands_of(work_).bias == Demands::Bias::OneRow)
         .flag("has_block_lists", has_lists())
-        .flag("has_dropout", has_dropout())
+        .set("dropped_of_65536", work_.op.dropped_of_65536)
         .flag("splits_keys", tiling_.splits > 1)
-        .flag("stores_score_gradient", work_.op.pass == Pass::QueryGradient && work_.results[1])
+        .flag("stores_score_gradient", work_.results.contains(Result::OfScores))
         .value();
   }
 
@@ -149,15 +162,14 @@ class Glue {
     if (has_lists()) {
       const Value queries = b_.integer(work_.op.block_queries), keys = b_.integer(work_.op.block_keys);
       fields.set("blocks",
-                 braces({work_.rows_are_keys() ? keys : queries, work_.rows_are_keys() ? queries : keys,
-                         list(Attention::MaskedCount, Attention::MaskedIndices),
-                         list(Attention::WholeCount, Attention::WholeIndices)}));
+                 work_.rows_are_keys()
+                     ? braces({keys, queries,
+                               list(Attention::TransposedMaskedCount, Attention::TransposedMaskedIndices),
+                               list(Attention::TransposedWholeCount, Attention::TransposedWholeIndices)})
+                     : braces({queries, keys, list(Attention::MaskedCount, Attention::MaskedIndices),
+                               list(Attention::WholeCount, Attention::WholeIndices)}));
     }
-    if (has_dropout()) {
-      const double gain = 65536.0 / (65536 - work_.op.dropped_of_65536);
-      fields.set("dropout", braces({pointer("seed", operand(Attention::Seed), false),
-                                    b_.integer(work_.op.dropped_of_65536), literal(gain, DType::Float32)}));
-    }
+    if (has_dropout()) fields.set("seed", pointer("seed", operand(Attention::Seed), false));
     if (work_.summary) fields.set("summary", rows("summary", *work_.summary, false));
     return b_.constant("problem", "attention::Problem", fields.value());
   }
@@ -181,29 +193,36 @@ class Glue {
     return braces(std::move(members));
   }
 
-  Value source(std::string_view hint, const Placement& tensor, int box_rows,
-               int box_columns = panel_columns) {
+  Value written(std::string_view hint, Result which) {
+    return work_.results.contains(which) ? rows(hint, work_.results.at(which), true) : braces();
+  }
+
+  Value map(std::string_view hint, const Placement& tensor, int box_rows, int box_columns, bool written) {
     argument::TensorMap map = {
         .buffer = tensor.buffer,
-        .written = false,
+        .written = written,
         .dtype = tensor.dtype,
         .offset = tensor.offset,
         .sizes = {tensor.shape.rbegin(), tensor.shape.rend()},
         .box = {static_cast<std::uint32_t>(box_columns), static_cast<std::uint32_t>(box_rows), 1, 1},
-        .swizzle_bytes = is_narrow_float(tensor.dtype) ? swizzle_bytes : 0};
+        .swizzle_bytes = written || is_narrow_float(tensor.dtype) ? swizzle_bytes : 0};
     for (int axis = 2; axis >= 0; --axis)
       map.byte_strides.push_back(tensor.shape[axis] == 1 ? vector_bytes
                                                          : tensor.strides[axis] * size_of(tensor.dtype));
+    return prefix("&", b_.parameter(hint, "const __grid_constant__ TensorMap", std::move(map)));
+  }
+
+  Value source(std::string_view hint, const Placement& tensor, int box_rows,
+               int box_columns = panel_columns) {
     const auto sharing = [&](int axis) { return b_.integer(work_.extent(axis) / tensor.shape[axis]); };
-    return braces({prefix("&", b_.parameter(hint, "const __grid_constant__ TensorMap", std::move(map))),
-                   sharing(batch_axis), sharing(head_axis)});
+    return braces({map(hint, tensor, box_rows, box_columns, false), sharing(batch_axis), sharing(head_axis)});
   }
 
   Value mapped_sources() {
     const int queries = work_.rows_are_keys() ? tiling_.columns : tiling_.rows;
     const int keys = work_.rows_are_keys() ? tiling_.rows : tiling_.columns;
     const bool sums_by_product =
-        work_.op.pass == Pass::Forward && work_.value_size() < panel_columns && !has_dropout();
+        work_.pass == Pass::Forward && work_.value_size() < panel_columns && !has_dropout();
     Fields fields;
     fields.set("q", source("q", operand(Attention::Query), queries))
         .set("k", source("k", operand(Attention::Key), keys))
@@ -212,10 +231,9 @@ class Glue {
     if (work_.bias)
       fields.set("bias",
                  source("bias", *work_.bias, demands_of(work_).bias == Demands::Bias::OneRow ? 1 : queries));
-    if (work_.op.pass != Pass::Forward)
+    if (work_.pass != Pass::Forward)
       fields.set("d_out", source("d_out", operand(Attention::OutGradient), queries));
-    if (work_.rows_are_keys())
-      fields.set("statistics", source("statistics", operand(Attention::Statistics), 1, queries));
+    if (work_.rows_are_keys()) fields.set("statistics", source("statistics", *work_.statistics, 1, queries));
     return fields.value();
   }
 
@@ -239,10 +257,21 @@ class Glue {
 
   Value gradients() {
     Fields fields;
-    fields.set("first", rows("out", *work_.results[0], true));
-    if (work_.results[1]) fields.set("second", rows("out", *work_.results[1], true));
-    if (work_.rows_are_keys()) return fields.value();
-    fields.set("statistics", rows("statistics", *work_.results[2], true))
+    if (!work_.rows_are_keys()) {
+      fields.set("first", written("d_q", Result::OfQueries))
+          .set("second", written("d_scores", Result::OfScores));
+      return fields.set("statistics", statistics()).value();
+    }
+    fields.set("first", written("d_k", Result::OfKeys)).set("second", written("d_v", Result::OfValues));
+    if (work_.sums_queries())
+      fields.set("query_sums",
+                 map("query_sums", work_.results.at(Result::QuerySums), warp_rows, panel_columns / 2, true));
+    return fields.value();
+  }
+
+  Value statistics() {
+    Fields fields;
+    fields.set("stored", rows("statistics", *work_.statistics, true))
         .set("out", rows("result", operand(Attention::Out), false))
         .set("d_out", rows("d_result", operand(Attention::OutGradient), false))
         .set("log_sum_exp", rows("log_sum_exp", operand(Attention::LogSumExp), false));
@@ -281,20 +310,27 @@ std::vector<KernelSource> lower(const Work& work, const Tiling& tiling, const Ta
   };
 
   std::vector<KernelSource> kernels;
-  const Results whole = {*work.results[0], work.results[1]};
-  if (work.op.pass != Pass::Forward) {
+  const auto whole = [&]() -> Results {
+    const auto found = work.results.find(Result::LogSumExp);
+    return {work.results.at(Result::Out),
+            found != work.results.end() ? std::optional(found->second) : std::nullopt};
+  };
+  if (work.pass != Pass::Forward) {
+    if (work.finds_statistics() && work.rows_are_keys())
+      kernels.push_back(Glue(work, tiling, 4 * prepared_queries).prepare());
     kernels.push_back(pass(nullptr));
   } else if (tiling.splits == 1) {
-    kernels.push_back(pass(&whole));
+    const Results results = whole();
+    kernels.push_back(pass(&results));
   } else {
     const auto part = [&](int size) {
       const Shape shape = {work.extent(batch_axis) * tiling.splits, work.extent(head_axis),
                            work.extent(query_axis), size};
       return workspace(buffers, Buffer::Kind::Allocated, DType::Float32, shape);
     };
-    const Results parts = {part(work.value_size()), part(1)};
+    const Results parts = {part(work.value_size()), part(2)};
     kernels.push_back(pass(&parts));
-    kernels.push_back(Glue(work, tiling, work.value_size() / 2).merge(parts, whole));
+    kernels.push_back(Glue(work, tiling, work.value_size() / 2).merge(parts, whole()));
   }
   if (flag) kernels.push_back(report_fault(*flag));
   return kernels;

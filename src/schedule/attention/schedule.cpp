@@ -17,7 +17,8 @@ std::string describe(const Work& work, const Tiling& tiling) {
   constexpr std::string_view passes[] = {"forward", "query gradient", "key gradient"};
   const ScoreRules& scores = work.scores;
   std::vector<std::string> parts = {
-      concat(passes[static_cast<int>(work.op.pass)], " by ", tiling.uses_wgmma ? "wgmma" : "mma"),
+      concat(work.sums_queries() ? "all gradients" : passes[static_cast<int>(work.pass)], " by ",
+             tiling.uses_wgmma ? "wgmma" : "mma"),
       concat(tiling.rows, " x ", tiling.columns, " tiles")};
   if (tiling.uses_wgmma) parts.push_back(concat(tiling.stages, " stages"));
   if (tiling.rows_in_registers) parts.emplace_back("rows in registers");
@@ -42,9 +43,9 @@ std::optional<Refusal> refusal(const Request& request, const Device& device) {
   if (size > limit)
     return Refusal{concat("heads of size ", size, " are too large: attention is fused up to ", limit,
                           request.trains ? " in training" : "")};
-  const Demands most = {request.trains ? op::Attention::Pass::KeyGradient : op::Attention::Pass::Forward,
-                        request.head_size, request.value_size, Demands::Bias::None};
-  if (smallest_tiling(device).shared_bytes(most) > device.shared_bytes_per_block)
+  const Demands most = {request.trains ? Pass::KeyGradient : Pass::Forward, request.head_size,
+                        request.value_size, Demands::Bias::None};
+  if (smallest_tiling(most, device).shared_bytes(most) > device.shared_bytes_per_block)
     return Refusal{concat("heads of size ", size, " do not fit in this GPU's shared memory")};
   return {};
 }
@@ -55,7 +56,9 @@ Expr bytes_moved(const Work& work) {
     bytes += tensor ? product(tensor->shape) * size_of(tensor->dtype) : 0;
   };
   for (const auto& [which, operand] : work.operands) count(operand);
-  std::ranges::for_each(std::array{work.bias, work.summary, work.results[0], work.results[1]}, count);
+  for (const auto& [which, result] : work.results) count(result);
+  count(work.bias);
+  count(work.summary);
   return bytes;
 }
 

@@ -7,17 +7,21 @@
 namespace warpweld::attention {
 namespace {
 
-using Pass = op::Attention::Pass;
-
 constexpr int warpgroup_rows = 64, warpgroup_threads = 128;
 constexpr int panel_columns = 64, panel_row_bytes = 128;
 constexpr int ring_barrier_bytes = 16;  // For each stage.
-constexpr int statistics_bytes = 1024;  // The bases and deltas of a step.
 constexpr int most_stages = 8;
 constexpr int least_split_keys = 512;
 
 int divide_up(int n, int divisor) { return (n + divisor - 1) / divisor; }
 int tile_bytes(int rows, int columns) { return rows * panel_row_bytes * divide_up(columns, panel_columns); }
+
+// Two stages of dS, and for each warp 16 rows of a piece of dQ: see device/attention/query_sums.cuh.
+int query_sums_bytes(const Tiling& tiling, int head_size) {
+  const int piece_columns = head_size <= 96 ? head_size : panel_columns;
+  return 2 * (tile_bytes(tiling.rows, tiling.columns) + ring_barrier_bytes) +
+         tile_bytes(tiling.rows, 2 * piece_columns);
+}
 
 // What a thread has for its matrices, after addresses and counters.
 int matrix_registers(const Tiling& tiling) {
@@ -28,11 +32,11 @@ int matrix_registers(const Tiling& tiling) {
 int needed_registers(const Work& work, const Tiling& tiling) {
   const int head = work.head_size(), value = work.value_size(), scores = tiling.columns / 2;
   if (!tiling.uses_wgmma) return tiling.rows / warpgroup_rows * (value / 2 + scores);
-  const int random = work.op.dropped_of_65536 != 0 ? scores / 2 : 0;
-  if (work.op.pass == Pass::Forward) {
+  const int random = work.op.dropped_of_65536 != 0 ? 4 : 0;
+  if (work.pass == Pass::Forward) {
     const int queries = tiling.rows_in_registers ? 4 * divide_up(head, 16) : 0;
     const int arithmetic = work.scores.inlined().size() > 8 ? scores / 2 : work.scores.change ? 4 : 0;
-    return (value < 64 ? value + 8 : value) / 2 + scores * 3 / 2 + queries + random / 4 + arithmetic;
+    return (value < 64 ? value + 8 : value) / 2 + scores * 3 / 2 + queries + random + arithmetic;
   }
   const int slopes = work.scores.change ? scores : 0;
   const int sums = work.rows_are_keys() ? (head + value) / 2 + scores / 4 : head / 2;
@@ -55,7 +59,7 @@ double efficiency(const Work& work, const Tiling& tiling) {
   using ByWarpgroups = std::array<double, 4>;
   const bool is_small = work.head_size() + work.value_size() <= 128;
   ByWarpgroups overlap = is_small ? ByWarpgroups{0.5, 0.86, 1, 1.05} : ByWarpgroups{0.6, 0.92, 1, 1.02};
-  if (work.op.pass != Pass::Forward) overlap = {0.55, 1, is_small ? 1.04 : 1, 1.18};
+  if (work.pass != Pass::Forward) overlap = {0.55, 1, is_small ? 1.04 : 1, 1.18};
   if (!tiling.uses_wgmma) overlap = {0.85, 1};
   const double step_columns = work.rows_are_keys() ? 16 : is_small ? 10 : 5;
   // Narrow products wait for a left operand in shared memory.
@@ -90,6 +94,11 @@ Sizes sizes_of(const Work& work, Facts& facts) {
           stand_in(work.columns(), {512, 2048, 8192}, facts)};
 }
 
+// Whether some tiles of rows see many more columns than others.
+bool is_uneven(const Work& work) {
+  return work.op.block_queries != 0 || work.scores.earliest.has_value() != work.scores.latest.has_value();
+}
+
 class Chooser {
  public:
   Chooser(const Work& work, const Target& target)
@@ -104,7 +113,7 @@ class Chooser {
       const auto width = static_cast<double>(
           std::max<std::int64_t>(target_.facts.hint(*scores.latest - *scores.earliest), 0));
       columns = std::min(columns, width + (tiling.rows + warpgroup_rows) / 2.0 + tiling.columns);
-    } else if (is_uneven()) {
+    } else if (is_uneven(work_)) {
       columns = std::min(columns, (columns + tiling.rows / 2.0 + tiling.columns) / 2);
     }
     return rounds(tiling) * tiling.rows * (columns + start_columns) / efficiency(work_, tiling);
@@ -112,13 +121,13 @@ class Chooser {
 
   // Few queries on many keys would leave most multiprocessors idle.
   int splits(const Tiling& tiling) const {
-    if (work_.op.pass != Pass::Forward || work_.op.block_queries != 0) return 1;
+    if (work_.pass != Pass::Forward || work_.op.block_queries != 0) return 1;
     const double room = target_.device.multiprocessors * (tiling.uses_wgmma ? 1 : 2) / tiles(tiling);
     return static_cast<int>(std::max(1.0, std::min(room, sizes_.columns / least_split_keys)));
   }
 
   Order order(Tiling tiling) const {
-    if (!is_uneven()) return Order::ByHead;
+    if (!is_uneven(work_)) return Order::ByHead;
     if (!tiling.uses_wgmma) return Order::LongestFirst;
     return std::ranges::min({Order::Paired, Order::LongestFirst}, {}, [&](Order each) {
       tiling.order = each;
@@ -127,11 +136,6 @@ class Chooser {
   }
 
  private:
-  bool is_uneven() const {
-    return work_.op.block_queries != 0 ||
-           work_.scores.earliest.has_value() != work_.scores.latest.has_value();
-  }
-
   double tiles(const Tiling& tiling) const {
     return sizes_.sheets * std::ceil(sizes_.rows / tiling.rows) * tiling.splits;
   }
@@ -165,6 +169,7 @@ std::vector<Tiling> candidates(const Work& work, const Target& target, const Cho
   for (int rows = warpgroup_rows; rows <= (uses_wgmma ? 4 : 2) * warpgroup_rows; rows += warpgroup_rows) {
     for (const int columns : {16, 32, 48, 64, 80, 96, 128}) {
       if (columns > most_columns(work)) break;
+      if (demands.sums_queries && columns % warpgroup_rows != 0) continue;
       const bool may_hold_queries = uses_wgmma && demands.pass == Pass::Forward &&
                                     (demands.head_size < panel_columns || work.op.block_queries != 0);
       Tiling tiling = {uses_wgmma, rows, columns, uses_wgmma ? most_stages : 1, may_hold_queries};
@@ -198,13 +203,29 @@ int Tiling::shared_bytes(const Demands& demands) const {
   const int first = tile_bytes(rows, demands.head_size);
   if (!uses_wgmma) return first + stage;
   if (demands.pass == Pass::Forward)
-    return first + ring_barrier_bytes + stages * (stage + 2 * ring_barrier_bytes);
-  return first + tile_bytes(rows, demands.value_size) + ring_barrier_bytes +
-         stages * (stage + ring_barrier_bytes + (rows_are_keys ? statistics_bytes : 0));
+    return row_stages * (first + ring_barrier_bytes) + stages * (stage + 2 * ring_barrier_bytes);
+  const int statistics = rows_are_keys ? demands.statistic_count * tile_bytes(1, 2 * columns) : 0;
+  return row_stages * (first + tile_bytes(rows, demands.value_size) + ring_barrier_bytes) +
+         stages * (stage + statistics + ring_barrier_bytes) +
+         (demands.sums_queries ? query_sums_bytes(*this, demands.head_size) : 0);
 }
 
-Tiling smallest_tiling(const Device& device) {
-  return {device.has_wgmma, warpgroup_rows, 16, device.has_wgmma ? 2 : 1};
+Tiling smallest_tiling(const Demands& demands, const Device& device) {
+  return {device.has_wgmma, warpgroup_rows, demands.sums_queries ? warpgroup_rows : 16,
+          device.has_wgmma ? 2 : 1};
+}
+
+// Clearing and rounding the sums costs each query as much as some hundred scores do.
+bool prefers_one_kernel(const Work& work, Facts& facts) {
+  const Tiling least = {true, 2 * warpgroup_rows, warpgroup_rows};
+  if (work.op.is_deterministic || most_columns(work) < least.columns || !divides_blocks(work, least) ||
+      needed_registers(work, least) > matrix_registers(least))
+    return false;
+  const ScoreRules& scores = work.scores;
+  Expr seen = min(work.rows(), work.columns());
+  if (scores.earliest && scores.latest) seen = min(seen, *scores.latest - *scores.earliest + 1);
+  const bool are_costly = scores.change || work.op.dropped_of_65536 != 0;
+  return facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));
 }
 
 std::vector<Tiling> choose_tilings(const Work& work, const Target& target) {
@@ -213,16 +234,20 @@ std::vector<Tiling> choose_tilings(const Work& work, const Target& target) {
   std::vector<Tiling> tilings = candidates(work, target, chooser);
   std::ranges::stable_sort(tilings, {}, [&](const Tiling& tiling) { return chooser.estimated_time(tiling); });
   tilings.resize(std::min(tilings.size(), kept));
-  tilings.push_back(smallest_tiling(target.device));
+  tilings.push_back(smallest_tiling(demands_of(work), target.device));
   return tilings;
 }
 
 Demands demands_of(const Work& work) {
   const bool is_one_row = work.bias && work.bias->shape[query_axis] == 1;
-  return {work.op.pass, work.head_size(), work.value_size(),
+  return {work.pass,
+          work.head_size(),
+          work.value_size(),
           !work.bias   ? Demands::Bias::None
           : is_one_row ? Demands::Bias::OneRow
-                       : Demands::Bias::Tile};
+                       : Demands::Bias::Tile,
+          work.statistic_count(),
+          work.sums_queries()};
 }
 
 Expr count_tiles(const Work& work, const Tiling& tiling) {

@@ -12,9 +12,11 @@ namespace warpweld::attention {
 
 // What a block's resources depend on.
 struct Demands {
-  op::Attention::Pass pass;
+  Pass pass;
   int head_size, value_size;  // Multiples of 8.
   enum class Bias : std::uint8_t { None, OneRow, Tile } bias;
+  int statistic_count = 3;
+  bool sums_queries = false;
 };
 
 enum class Order : std::uint8_t { ByHead, Paired, LongestFirst };
@@ -27,13 +29,14 @@ struct Tiling {
   bool rows_in_registers = false;
   Order order = Order::ByHead;
   int splits = 1;  // Of the keys.
+  int row_stages = 1;
 
   int threads() const;
   int shared_bytes(const Demands& demands) const;
 };
 
 // The tiling that needs the least of everything.
-Tiling smallest_tiling(const Device& device);
+Tiling smallest_tiling(const Demands& demands, const Device& device);
 
 // Best first. Each is right at any size.
 std::vector<Tiling> choose_tilings(const Work& work, const Target& target);

@@ -1,7 +1,6 @@
 // The attention scheduler, and what it is given.
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,10 +13,24 @@ namespace warpweld::attention {
 
 inline constexpr int summary_square = 16;
 
+// Which of the kernels. The one for keys also sums the gradient of the queries, if it is given QuerySums.
+enum class Pass : std::uint8_t { Forward, QueryGradient, KeyGradient };
+
+enum class Result : std::uint8_t {
+  Out,
+  LogSumExp,
+  OfQueries,
+  QuerySums,  // The same in float32.
+  OfKeys,
+  OfValues,
+  OfScores,
+};
+
 // One pass with its operands in memory. Every placement has four axes, of which the last is contiguous. An
-// axis of size 1 is broadcast. Rows of floats start on 16-byte boundaries, but for those of a log-sum-exp,
-// which have one element.
+// axis of size 1 is broadcast. Rows of floats start on 16-byte boundaries, but for those of a log-sum-exp
+// and of its gradient.
 struct Work {
+  Pass pass;
   op::Attention op;
   ScoreRules scores;  // Its extents are the problem's.
   Expr group;         // Heads of queries for each head of keys.
@@ -26,13 +39,19 @@ struct Work {
   std::optional<Placement> bias;
   std::optional<Placement>
       summary;  // For each square of scores, whether `scores.visible` holds in all of it.
-  std::array<std::optional<Placement>, 3> results;  // An unused log-sum-exp or score gradient is absent.
+  std::map<Result, Placement> results;
+
+  // [batch, head, statistic, query]. They are found by the pass that is given the forward pass's result.
+  std::optional<Placement> statistics;
 
   DType dtype() const { return operands.at(op::Attention::Query).dtype; }
   const Expr& extent(int axis) const { return scores.segment.extents[axis]; }
   int head_size() const { return size_of_head(op::Attention::Query); }
   int value_size() const { return size_of_head(op::Attention::Value); }
-  bool rows_are_keys() const { return op.pass == op::Attention::Pass::KeyGradient; }
+  bool rows_are_keys() const { return pass == Pass::KeyGradient; }
+  int statistic_count() const { return scores.keeps_products() ? 2 : 3; }
+  bool finds_statistics() const { return operands.contains(op::Attention::Out); }
+  bool sums_queries() const { return results.contains(Result::QuerySums); }
   const Expr& rows() const { return extent(rows_are_keys() ? key_axis : query_axis); }
   const Expr& columns() const { return extent(rows_are_keys() ? query_axis : key_axis); }
 
@@ -49,6 +68,10 @@ struct Request {
   bool trains;
 };
 std::optional<Refusal> refusal(const Request& request, const Device& device);
+
+// Whether the kernel for keys had better sum the gradient of the queries than leave it to a kernel of its
+// own.
+bool prefers_one_kernel(const Work& work, Facts& facts);
 
 Schedule schedule(Work work, const Target& target);
 Expr bytes_moved(const Work& work);

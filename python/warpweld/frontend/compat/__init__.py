@@ -17,6 +17,7 @@ import torch._dynamo
 from torch import fx
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._ops import HigherOrderOperator, OpOverload
@@ -73,6 +74,10 @@ def users_of(storages: Sequence[torch.UntypedStorage]) -> int:
 def value_of(node: fx.Node, default: Any = None) -> Any:
     """The fake tensor or symbolic number that a node gave when it was traced."""
     return node.meta.get("val", node.meta.get("example_value", default))
+
+
+def set_value(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
 
 
 def example_tensors(module: fx.GraphModule) -> list[torch.Tensor]:
@@ -195,6 +200,9 @@ def differentiable_on_meta() -> AbstractContextManager[None]:
 
 def untraced_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """What PyTorch's own form of a replaced composite gives. It leaves nothing in the trace."""
+    for each in args:
+        if isinstance(each, torch.Tensor):
+            each.detach()  # After a write to its memory, a tensor is made anew on first use. That must be traced.
     with disable_proxy_modes_tracing():
         return op._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -209,6 +217,10 @@ def is_transformed(value: Any) -> bool:
     return is_wrapped or torch._C._are_functorch_transforms_active() or is_in_forward_mode()
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def indexing_under_vmap() -> Any:
     """Lets a batched tensor without axes be an index, as FlexAttention does."""
     return TransformGetItemToIndex()
@@ -216,6 +228,7 @@ def indexing_under_vmap() -> Any:
 
 # Tracing without Dynamo
 
+UnsupportedByDynamo = Unsupported
 DependsOnData = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 

@@ -14,7 +14,7 @@ import torch._functorch.config
 import torch.nn.attention
 from torch import fx
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import autograd_cache, graph_compile
+from torch._functorch._aot_autograd import autograd_cache, graph_compile, schemas
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch._inductor import codecache
@@ -194,6 +194,20 @@ def _without_needless_work() -> Iterator[None]:
         yield
 
 
+def _gradients_like_results() -> Any:
+    """A gradient that arrives in another layout than was traced is copied. Most arrive in that of their result."""
+    stock = schemas.MemoryFormatMeta.from_tensor
+
+    def expected_layout(result: torch.Tensor) -> Any:
+        is_dense = (
+            not result._has_symbolic_sizes_strides and torch.empty_like(result).stride() == result.stride()
+        )
+        with torch._functorch.config.patch(guess_tangent_strides_as_outputs=is_dense):
+            return stock(result)
+
+    return mock.patch.object(schemas.MemoryFormatMeta, "from_tensor", expected_layout)
+
+
 def compile_passes(
     module: torch.nn.Module,
     inputs: Sequence[Any],
@@ -220,6 +234,7 @@ def compile_passes(
         tracing(TracingContext.try_get() or TracingContext(FakeTensorMode())),
         torch._functorch.config.patch(settings),
         _without_needless_work(),
+        _gradients_like_results(),
         cast(Any, torch.compiler.config).patch(
             cache_key_tag=f"{torch.compiler.config.cache_key_tag} {cache_tag}"
         ),
