@@ -30,11 +30,12 @@ def _about(mask: str, dtype: torch.dtype, b: int, h: int, flops: float) -> str:
 
 def attention(
     b: int, h: int, sq: int, sk: int, d: int, causal: bool = False, train: bool = False,
-    *, dtype: torch.dtype = F16, group: int = 1, masked: bool = False, family: str = "attention",
+    *, dtype: torch.dtype = F16, group: int = 1, masked: bool = False, dropout: float = 0,
+    family: str = "attention",
 ) -> Workload:  # fmt: skip
     def fn(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=group > 1)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal, enable_gqa=group > 1)
 
     def inputs(new: Tensors) -> tuple[Tensor, ...]:
         return *_operands(new, b, h, sq, sk, d, dtype, group), *([new(b, 1, sq, sk) < 1] if masked else [])
@@ -44,12 +45,18 @@ def attention(
         f"_group{group}": group > 1,
         "_masked": masked,
         "_causal": causal,
+        "_dropout": dropout > 0,
         "_train": train,
     }
     name = f"attention_{sq}x{sk}_d{d}" + "".join(trait for trait, holds in traits.items() if holds)
     flops = 4 * math.prod((b, h, sq, sk, d)) * (0.5 if causal else 1) * (3.5 if train else 1)
-    about = _about("causal" if causal else "boolean mask" if masked else "no mask", dtype, b, h, flops)
-    return Workload(name, family, fn, inputs, flops=flops, train=train, sampled=False, about=about)
+    mask = ("causal" if causal else "boolean mask" if masked else "no mask") + f", dropout {dropout}" * (
+        dropout > 0
+    )
+    about = _about(mask, dtype, b, h, flops)
+    return Workload(
+        name, family, fn, inputs, flops=flops, train=train, sampled=False, random=dropout > 0, about=about
+    )
 
 
 def _packed(b: int, h: int, length: int, d: int) -> Workload:
@@ -144,6 +151,17 @@ MORE_ATTENTION = [
     attention(2, 16, 4096, 4096, 128, train=True, family="attention_training"),
     attention(64, 12, 197, 197, 64, train=True, family="attention_training"),
     _packed(4, 32, 2048, 64),
+]
+
+MODEL_ATTENTION = [
+    attention(16, 12, 1024, 1024, 64, True, True, dtype=BF16, dropout=0.1, family="attention_gpt2"),
+    attention(4, 32, 2048, 2048, 64, True, True, dtype=BF16, group=4, family="attention_llama"),
+    attention(1, 12, 128, 128, 64, dtype=BF16, family="attention_bert"),
+    *(
+        attention(2, 8, queries, keys, d, dtype=BF16, family="attention_unet")
+        for queries, d in ((1024, 80), (256, 160))
+        for keys in (queries, 77)
+    ),
 ]
 
 FLEX = [

@@ -59,6 +59,7 @@ GROUPS = {
         replace(WORKLOADS["batch_norm_nhwc"], inputs=lambda new: affine(new.channels_last(32, 64, 28, 28))),
     ],
     "attention": [attention(1, 2, 200, 333, 40), attention(1, 2, 264, 264, 128, causal=True, train=True)],
+    "long_attention": [attention(1, 1, 1030, 1030, 64, train=True)],
 }
 
 
@@ -106,6 +107,8 @@ def sanitize(tool: str, group: str, options: argparse.Namespace) -> tuple[bool, 
         "--error-exitcode=1",
         "--print-limit=3",
         "--show-backtrace=no",
+        # The tool guesses how many barriers a block has, and kills or hangs a kernel that has more.
+        "--num-cuda-barriers=64",
     ]
     script = [sys.executable, "-m", "benchmarks.sanitize", "--group", group, "--plans", str(options.plans)]
     if options.dry_run:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import programs as p
-from benchmarks.attention import ATTENTION, FLEX, MORE_ATTENTION
+from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTION
 from benchmarks.workload import Function, Tensors, Workload
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -125,6 +125,7 @@ SUITES = {
     "kernels": KERNELS,
     "attention": ATTENTION,
     "more_attention": MORE_ATTENTION,
+    "model_attention": MODEL_ATTENTION,
     "flex": FLEX,
     "huge": HUGE,
     "resnet": RESNET,

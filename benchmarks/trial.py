@@ -88,6 +88,9 @@ class Trial:
             result["compiles"] = warpweld.stats().compiles - compiles
             if workload.exact:
                 result["error"] = 0.0 if are_equal(outputs, reference) else math.inf
+            elif workload.random:
+                norms = ([x.float().norm() for x in results] for results in (outputs, reference))
+                result["error"] = relative_error(*norms)
             else:
                 result["error"] = relative_error(outputs, reference)
             del step, outputs, reference

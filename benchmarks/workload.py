@@ -46,6 +46,7 @@ class Workload:
     flops: float = 0  # For attention. A causal mask halves the count.
     train: bool = False  # Forward and backward together.
     exact: bool = False  # The result must equal eager's.
+    random: bool = False  # Results differ from eager's, so only their norms are compared.
     sampled: bool = True  # Inductor takes seconds for each point of a sweep, so it gets only these.
 
     about: str = ""  # Printed beside its figures.

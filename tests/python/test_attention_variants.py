@@ -265,7 +265,7 @@ def test_flex_attention_skips_empty_blocks(new, block_size, uses):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_jit_says_that_flex_attention_needs_torch_compile(new):
-    with pytest.raises(warpweld.Error, match="Use torch.compile"):
+    with pytest.raises(warpweld.Error, match="starts Dynamo itself"):
         warpweld.jit(flex_attention)(*operands(new, 20))
 
 

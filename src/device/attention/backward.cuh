@@ -42,8 +42,6 @@ class WgmmaBackward {
   static constexpr int second_columns = ColumnTile::bytes(C.head_size);
   static constexpr int bias_offset = second_columns + ColumnTile::bytes(C.value_size);
   static constexpr int statistic_bytes = for_keys ? ceil_div(C.tile_columns, 32) * 128 : 0;
-  static_assert(!C.rows_in_registers,
-                "ptxas 13.0 overwrites such an operand with one of the same size, once its product is done");
 
   using RowRing = Ring<C.row_stages, second_rows + RowTile::bytes(C.value_size)>;
   using ColumnRing = Ring<C.stages, bias_offset + BiasTile<C>::bytes>;
@@ -181,10 +179,11 @@ class WgmmaBackward {
         pin(s);
       };
       // With the exponentials inside the branch, ptxas cannot lift the wait for dP above them.
-      if (step.masked || is_ragged || summary.may_hide())
-        make_scores<C, true>(s, slopes, problem, rules, patch, bias), to_weights();
+      const bool may_hide = summary.may_hide();
+      if (step.masked || is_ragged || may_hide)
+        make_scores<C, true>(s, slopes, problem, rules, patch, bias, may_hide), to_weights();
       else
-        make_scores<C, false>(s, slopes, problem, rules, patch, bias), to_weights();
+        make_scores<C, false>(s, slopes, problem, rules, patch, bias, false), to_weights();
 
       dropout.negate_dropped(s, patch);
 

@@ -84,8 +84,8 @@ class MmaForward {
       };
 #pragma unroll
       for (int m = 0; m < patches; ++m)
-        make_scores<C>(s[m], step.masked || PatchSummary<C>(problem, patch(m)).may_hide(), problem, rules,
-                       patch(m), {bias_tile, warp_row + 16 * m});
+        make_scores<C>(s[m], step.masked, PatchSummary<C>(problem, patch(m)), problem, rules, patch(m),
+                       {bias_tile, warp_row + 16 * m});
 
       vector_wait();
       __syncthreads();

@@ -127,7 +127,7 @@ class WgmmaForward {
       return Patch{tile.batch, tile.head, first_row, step.first_column};
     };
     auto to_scores = [&](Scores& s, const Step& step, const PatchSummary<C>& summary) {
-      make_scores<C>(s, step.masked || summary.may_hide(), problem, rules, patch_of(step),
+      make_scores<C>(s, step.masked, summary, problem, rules, patch_of(step),
                      {{keys_.buffer() + bias_offset}, 16 * warp});
     };
     auto to_weights = [&](Scores& s) {

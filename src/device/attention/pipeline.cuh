@@ -110,6 +110,11 @@ class Ring {
 };
 
 // A warpgroup's 64 rows of a tile, as the left operand of products with the transpose of another tile.
+//
+// ptxas 13.0 takes the registers of a left operand to be free once its products are done, even if a loop will
+// need them again, and gives them to another left operand of the same size. So rows may be held in registers
+// only where every other such operand has another size. In the forward pass, which alone does so, the weights
+// are also in use at the same time.
 template <Config C, int Columns>
 class RowOperand {
  public:
@@ -141,6 +146,7 @@ class RowOperand {
 
  private:
   static constexpr int steps = ceil_div(Columns, 16);
+  static_assert(!C.rows_in_registers || 16 * steps != C.tile_columns);
 
   MatrixDescriptor<C.tile_rows> shared_;
   u32 registers_[4 * steps];

@@ -58,22 +58,27 @@ struct BiasTile {
   }
 };
 
-// Invisible scores become minus infinity. `slopes` gets their derivatives if they are changed.
+// Invisible scores become minus infinity. `slopes` gets their derivatives if they are changed. `may_hide` is
+// the summary's answer.
 template <Config C, bool Masked, class R, int Count>
 __device__ __forceinline__ void make_scores(float (&s)[Count], float (&slopes)[Count], const Problem& problem,
-                                            const R& rules, const Patch& patch, const BiasTile<C>& bias) {
-  const int columns = problem.columns<C>(), first_column = patch.first_column + lane() % 4 * 2;
+                                            const R& rules, const Patch& patch, const BiasTile<C>& bias,
+                                            bool may_hide) {
+  const int rows = problem.rows<C>(), columns = problem.columns<C>();
+  const int first_row = patch.first_row + lane() / 4, first_column = patch.first_column + lane() % 4 * 2;
+  auto position = [&](int i) -> Position {
+    const int row = min(first_row + fragment_row(i), rows - 1);
+    const int column =
+        Masked ? min(first_column + fragment_column(i), columns - 1) : first_column + fragment_column(i);
+    return {patch.batch, patch.head, C.rows_are_keys ? column : row, C.rows_are_keys ? row : column};
+  };
+  auto hide = [&](int i) { s[i] = -infinity<float>(), slopes[i] = 0; };
+
   u32 pairs[4];
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    const int row = patch.first_row + lane() / 4 + fragment_row(i), ahead = fragment_column(i);
-    const int real_row = min(row, problem.rows<C>() - 1);
-    const int real_column = Masked ? min(first_column + ahead, columns - 1) : first_column + ahead;
-    const Position at = {patch.batch, patch.head, C.rows_are_keys ? real_column : real_row,
-                         C.rows_are_keys ? real_row : real_column};
-
     if constexpr (C.changes_scores) {
-      const Changed changed = rules.change(s[i] * problem.scale, at);
+      const Changed changed = rules.change(s[i] * problem.scale, position(i));
       s[i] = changed.score, slopes[i] = changed.slope;
     }
     if constexpr (C.has_bias) {
@@ -83,24 +88,34 @@ __device__ __forceinline__ void make_scores(float (&s)[Count], float (&slopes)[C
     }
     if constexpr (Masked) {
       // Each bound is found once for a row, and compared with a constant.
+      const int row = first_row + fragment_row(i), ahead = fragment_column(i);
       int end = C.limits_right ? min(columns, row + problem.band.right + 1) : columns;
-      if (C.sums_queries && row != real_row) end = 0;
+      if (C.sums_queries && row >= rows) end = 0;
       bool visible = ahead < end - first_column;
       if constexpr (C.limits_left) visible &= ahead >= row + problem.band.left - first_column;
-      if constexpr (C.has_mask) visible &= rules.visible(at);
-      if (!visible) s[i] = -infinity<float>(), slopes[i] = 0;
+      if constexpr (C.has_mask && !C.has_summary) visible &= rules.visible(position(i));
+      if (!visible) hide(i);
+    }
+  }
+  if constexpr (Masked && C.has_summary) {
+    if (!may_hide) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (!rules.visible(position(i))) hide(i);
     }
   }
 }
 
 template <Config C, class R, int Count>
-__device__ __forceinline__ void make_scores(float (&s)[Count], bool masked, const Problem& problem,
-                                            const R& rules, const Patch& patch, const BiasTile<C>& bias) {
+__device__ __forceinline__ void make_scores(float (&s)[Count], bool masked, const PatchSummary<C>& summary,
+                                            const Problem& problem, const R& rules, const Patch& patch,
+                                            const BiasTile<C>& bias) {
   float unused[Count];
-  if (masked)
-    make_scores<C, true>(s, unused, problem, rules, patch, bias);
+  const bool may_hide = summary.may_hide();
+  if (masked || may_hide)
+    make_scores<C, true>(s, unused, problem, rules, patch, bias, may_hide);
   else
-    make_scores<C, false>(s, unused, problem, rules, patch, bias);
+    make_scores<C, false>(s, unused, problem, rules, patch, bias, false);
 }
 
 // Stands in for an index that is out of range, and notes the fault. An assertion here would be a call, for

@@ -162,22 +162,36 @@ bool divides_blocks(const Work& work, const Tiling& tiling) {
   return rows % tiling.rows == 0 && columns % tiling.columns == 0;
 }
 
+// Takes as many stages as fit. The next tile of rows gets a place too, if the columns can spare it.
+bool fit_stages(Tiling& tiling, const Demands& demands, const Device& device) {
+  const auto shrink_to_fit = [&](Tiling& each) {
+    const auto fits = [&] { return each.shared_bytes(demands) <= device.shared_bytes_per_block; };
+    while (each.stages > 2 && !fits()) --each.stages;
+    return fits();
+  };
+  if (!shrink_to_fit(tiling)) return false;
+  Tiling ahead = tiling;
+  ahead.row_stages = 2;
+  if (tiling.uses_wgmma && shrink_to_fit(ahead) && ahead.stages >= std::min(tiling.stages, 3)) tiling = ahead;
+  return true;
+}
+
 std::vector<Tiling> candidates(const Work& work, const Target& target, const Chooser& chooser) {
   const Demands demands = demands_of(work);
   const bool uses_wgmma = target.device.has_wgmma;
+  // See RowOperand in device/attention/pipeline.cuh for why they must take fewer registers than the weights.
+  const auto may_hold_queries = [&](int columns) {
+    return uses_wgmma && demands.pass == Pass::Forward && demands.head_size <= std::min(48, columns - 16);
+  };
   std::vector<Tiling> fitting;
   for (int rows = warpgroup_rows; rows <= (uses_wgmma ? 4 : 2) * warpgroup_rows; rows += warpgroup_rows) {
     for (const int columns : {16, 32, 48, 64, 80, 96, 128}) {
       if (columns > most_columns(work)) break;
       if (demands.sums_queries && columns % warpgroup_rows != 0) continue;
-      const bool may_hold_queries = uses_wgmma && demands.pass == Pass::Forward &&
-                                    (demands.head_size < panel_columns || work.op.block_queries != 0);
-      Tiling tiling = {uses_wgmma, rows, columns, uses_wgmma ? most_stages : 1, may_hold_queries};
+      Tiling tiling = {uses_wgmma, rows, columns, uses_wgmma ? most_stages : 1, may_hold_queries(columns)};
       if (needed_registers(work, tiling) > matrix_registers(tiling)) tiling.rows_in_registers = false;
-      const auto fits = [&] { return tiling.shared_bytes(demands) <= target.device.shared_bytes_per_block; };
-      while (tiling.stages > 2 && !fits()) --tiling.stages;
-      if (!fits() || needed_registers(work, tiling) > matrix_registers(tiling) ||
-          !divides_blocks(work, tiling))
+      if (needed_registers(work, tiling) > matrix_registers(tiling) || !divides_blocks(work, tiling) ||
+          !fit_stages(tiling, demands, target.device))
         continue;
       tiling.splits = chooser.splits(tiling);
       tiling.order = chooser.order(tiling);
