@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "base/expr_internal.h"
 #include "tile/divergence.h"
+#include "tile/indices.h"
 #include "tile/passes.h"
+#include "tile/terms.h"
 
 namespace warpweld::tile {
 namespace {
@@ -17,15 +20,56 @@ struct Effect {
   BufferId buffer;
   Access::Kind kind;
   Agent agent;
+  std::vector<Expr> owner = {};  // If two are equal and not empty, they give each element to the same thread.
 
   auto operator<=>(const Effect&) const = default;
 };
 
 using Effects = std::set<Effect>;
 
+// The iterations of such a loop are independent.
+bool is_vector(const Statement& statement) {
+  const auto* loop = as<For>(statement);
+  return loop != nullptr && loop->kind == LoopKind::Vectorized && loop->body.size() == 1 &&
+         is<Store>(loop->body.front());
+}
+
+// Where a thread's index or a loop's counter can be read off an index: its stride there, and the part of the
+// index that never changes in a block.
+std::optional<std::pair<Expr, Expr>> place_in(const Expr& index, const Expr& digit) {
+  const std::optional<Expr> stride = stride_of(index, Role::Axis, digit.as_atom()->variable.id);
+  const std::optional<std::int64_t> last = fixed_highest(digit);
+  if (!last || !stride || stride->as_constant().value_or(0) <= 0) return {};
+  Expr fixed;
+  for (const Monomial& monomial : index.monomials()) {
+    bool changes = false;
+    for_each_variable(to_expr(monomial), [&](const warpweld::Variable& v) {
+      changes |= v.role == Role::Datum || (v.role == Role::Axis && v.id >= thread_axis(0));
+    });
+    if (!changes) fixed += to_expr(monomial);
+  }
+  if ((index - fixed) / *stride % (*last + 1) != digit) return {};
+  return std::pair(*stride, fixed);
+}
+
+// `dealers` are what decides the thread: its own indices, or the counters of a Parallel.
+std::vector<Expr> owner_of(std::span<const Expr> point, std::span<const Expr> dealers) {
+  std::vector<Expr> owner;
+  for (const Expr& dealer : dealers) {
+    const std::size_t known = owner.size();
+    for (int axis = 0; dealer != 0 && owner.size() == known && axis < std::ssize(point); ++axis) {
+      if (const auto place = place_in(point[axis], dealer))
+        owner.insert(owner.end(), {dealer, axis, place->first, place->second});
+    }
+    if (dealer != 0 && owner.size() == known) return {};
+  }
+  return owner;
+}
+
 class Barriers {
  public:
-  explicit Barriers(const Draft& draft) : draft_(draft), divergence_(draft.function) {
+  explicit Barriers(const Draft& draft) : draft_(draft), divergence_(draft.function), indices_(draft) {
+    for (int axis = 0; axis < 3; ++axis) threads_.push_back(indices_.of(thread_index(axis)));
     for_each_statement(draft.function.body, [&](const Statement& statement) {
       if (!is<Fetch, Send>(statement) && !(is<Product>(statement) && as<Product>(statement)->by_warpgroups))
         return;
@@ -37,9 +81,10 @@ class Barriers {
   }
 
   // `pending` is what has happened since the last barrier. `escaped` collects that at each jump.
-  void insert(Block& block, Effects& pending, Effects& escaped) const {
+  void insert(Block& block, Effects& pending, Effects& escaped) {
     for (auto statement = block.begin(); statement != block.end(); ++statement) {
-      const bool is_entered = is<If, For, While>(*statement) && !divergence_.splits(*statement);
+      const bool is_entered =
+          is<If, For, While>(*statement) && !divergence_.splits(*statement) && !is_vector(*statement);
       // A barrier before a loop is cheaper than one in it.
       const Effects effects = effects_of(*statement, !is<If>(*statement) || !is_entered);
       if (conflict(pending, effects))
@@ -65,7 +110,7 @@ class Barriers {
                          [](const Effect& effect) { return effect.agent != Agent::Engine; });
   }
 
-  void enter(Statement& statement, Effects& pending, Effects& escaped) const {
+  void enter(Statement& statement, Effects& pending, Effects& escaped) {
     if (auto* branch = as<If>(statement)) {
       Effects otherwise = pending;
       insert(branch->then, pending, escaped);
@@ -81,18 +126,35 @@ class Barriers {
     }
   }
 
-  Effects effects_of(const Statement& statement, bool with_blocks, Agent agent = Agent::AnyThread) const {
+  std::vector<Expr> counters_of(const Parallel& loop) {
+    std::vector<Expr> counters;
+    for (std::size_t i = 0; i < loop.counters.size(); ++i) {
+      if (!as_expr(loop.extents[i])) return {};  // The deal may differ from one run to the next.
+      counters.push_back(indices_.of(draft_.read(loop.counters[i])));
+    }
+    return counters;
+  }
+
+  Effects effects_of(const Statement& statement, bool with_blocks) {
+    return effects_of(statement, with_blocks, Agent::AnyThread, threads_);
+  }
+
+  Effects effects_of(const Statement& statement, bool with_blocks, Agent agent, std::vector<Expr> dealers) {
     Effects effects;
     const auto* fetch = as<Fetch>(statement);
     for (const Access& access : own_accesses(statement)) {
       const bool is_fetched = fetch != nullptr && access.writes();
-      if (draft_.in_memory(access.buffer) && !(is_fetched && fetch->follows_release))
-        effects.insert({access.buffer, access.kind, is_fetched ? Agent::Engine : agent});
+      if (!draft_.in_memory(access.buffer) || (is_fetched && fetch->follows_release)) continue;
+      Effect effect{access.buffer, access.kind, is_fetched ? Agent::Engine : agent};
+      if (access.indices != nullptr && !draft_.is_read_only(access.buffer))
+        effect.owner = owner_of(indices_.of(*access.indices), dealers);
+      effects.insert(std::move(effect));
     }
     if (!with_blocks) return effects;
+    if (is<Once>(statement)) agent = Agent::FirstThread;
+    if (const auto* loop = as<Parallel>(statement)) dealers = counters_of(*loop);
     for (const Block* block : blocks_of(statement)) {
-      for (const Statement& inner : *block)
-        effects.merge(effects_of(inner, true, is<Once>(statement) ? Agent::FirstThread : agent));
+      for (const Statement& inner : *block) effects.merge(effects_of(inner, true, agent, dealers));
     }
     return effects;
   }
@@ -101,7 +163,8 @@ class Barriers {
     return std::ranges::any_of(earlier, [&](const Effect& a) {
       return std::ranges::any_of(later, [&](const Effect& b) {
         const bool commute = a.kind == b.kind && a.kind != Access::Kind::Write;
-        const bool are_in_order = a.agent == Agent::FirstThread && b.agent == Agent::FirstThread;
+        const bool are_in_order = (a.agent == Agent::FirstThread && b.agent == Agent::FirstThread) ||
+                                  (a.buffer == b.buffer && !a.owner.empty() && a.owner == b.owner);
         return !commute && !are_in_order && draft_.may_overlap(a.buffer, b.buffer);
       });
     });
@@ -117,6 +180,8 @@ class Barriers {
 
   const Draft& draft_;
   Divergence divergence_;
+  Indices indices_;
+  std::vector<Expr> threads_;
   std::set<BufferId> seen_by_proxy_;  // What the copy engine or wgmma accesses.
 };
 

@@ -11,11 +11,23 @@ namespace {
 // Leaves room for the tiles that hang over a tensor's end.
 constexpr std::int64_t narrow_limit = (std::int64_t{1} << 31) - (1 << 24);
 
+// clang-format off
 constexpr void (*passes[])(Draft&) = {
-    normalise,      expand_private_copies, choose_index_width,   choose_products,
-    pipeline_loops, stage_results,         use_copy_engine,      expand_tile_operations,
-    infer_layouts,  single_out_effects,    place_shared_buffers, insert_barriers,
+    normalise,
+    expand_private_copies,
+    choose_index_width,
+    recognise_copies,
+    choose_products,
+    pipeline_loops,
+    stage_results,
+    use_copy_engine,
+    expand_tile_operations,
+    infer_layouts,
+    single_out_effects,
+    place_shared_buffers,
+    insert_barriers,
 };
+// clang-format on
 
 bool has_wide_part(const Term& term) {
   return any_part(term, [](const Term& part) { return part->dtype == DType::Int64; });

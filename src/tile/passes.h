@@ -14,6 +14,9 @@ void expand_private_copies(Draft& draft);
 // 32 bits, unless an argument or an index needs more.
 void choose_index_width(Draft& draft);
 
+// A Parallel loop that only copies a tile becomes a Copy, if there is a better way to make that.
+void recognise_copies(Draft& draft);
+
 // A Gemm becomes a Product, whose fragments get their layouts, or else loops.
 void choose_products(Draft& draft);
 

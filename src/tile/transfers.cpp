@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tile/divergence.h"
 #include "tile/passes.h"
 #include "tile/terms.h"
 
@@ -56,6 +57,38 @@ bool is_sole_access(const Draft& draft, BufferId argument) {
   return std::ranges::count_if(accesses(draft.function.body), [&](const Access& access) {
            return draft.may_overlap(access.buffer, argument);
          }) == 1;
+}
+
+// The region that a loop walks with these indices, if each counter steps along an axis of its own, in order.
+std::optional<Region> walked_region(Indices& indices, const Parallel& loop, BufferId buffer,
+                                    const std::vector<Term>& point) {
+  const auto is_counter = [&](const Term& part) {
+    return part->kind == TermKind::Variable && std::ranges::count(loop.counters, variable_of(part)) != 0;
+  };
+  Region region{buffer, {}};
+  std::size_t next = 0;
+  for (const Term& index : point) {
+    const Term start = transform(index, [&](const Term& part) {
+      return is_counter(part) ? constant(std::int64_t{0}, part->dtype) : part;
+    });
+    Slice& slice = region.slices.emplace_back(Slice{start});
+    if (!any_part(index, is_counter)) continue;
+    if (next == loop.counters.size() ||
+        indices.of(index) - indices.of(start) != indices.of(read(loop.counters[next], DType::Int32)))
+      return {};
+    slice.end = tile::apply(ScalarOp::Add, {start, loop.extents[next++]});
+  }
+  return next == loop.counters.size() ? std::optional(region) : std::nullopt;
+}
+
+std::optional<Copy> copy_made_by(Indices& indices, const Parallel& loop) {
+  const Store* store = loop.body.size() == 1 ? as<Store>(loop.body.front()) : nullptr;
+  if (store == nullptr || store->value->kind != TermKind::Load) return {};
+  if (!std::ranges::all_of(loop.extents, [](const Term& extent) { return fixed_value(extent) > 0; }))
+    return {};
+  const auto source = walked_region(indices, loop, buffer_of(store->value), store->value->operands);
+  const auto destination = walked_region(indices, loop, store->buffer, store->indices);
+  return source && destination ? std::optional(Copy{*source, *destination}) : std::nullopt;
 }
 
 class EngineCopies {
@@ -196,6 +229,18 @@ Transfer plan_transfer(const Draft& draft, Indices& indices, const Copy& copy, c
     transfer.route = Route::Boxes;
   }
   return transfer;
+}
+
+void recognise_copies(Draft& draft) {
+  Indices indices(draft);
+  const Divergence divergence(draft.function);
+  edit_statements(draft.function.body, [&](Statement& statement) {
+    const std::optional<Copy> copy =
+        is<Parallel>(statement) ? copy_made_by(indices, *as<Parallel>(statement)) : std::nullopt;
+    if (copy && !divergence.varies(Statement{*copy}) &&
+        plan_transfer(draft, indices, *copy, statement.location).route != Route::Registers)
+      statement.action = *copy;
+  });
 }
 
 void use_copy_engine(Draft& draft) {

@@ -244,6 +244,41 @@ def test_barriers_separate_threads_that_talk_through_memory(device):
     assert tickets.item() == 2
 
 
+def test_a_thread_that_keeps_to_its_own_elements_needs_no_barrier(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((2, 1024), "float32"), Y: T.Tensor((2, 1024), "float32")):
+        with T.Kernel(2, threads=64) as bx:
+            tx = T.get_thread_binding()
+            for k in T.serial(4):
+                for v in T.vectorized(4):
+                    X[bx, k * 256 + tx * 4 + v] *= 2
+            for k in T.serial(16):
+                for i in T.Parallel(64):
+                    Y[bx, k * 64 + i] = T.round(X[bx, k * 64 + i] / 3)
+
+    x = whole_numbers(device, 2, 1024)
+    compiled, wanted = build(kernel), (x * 2 / 3).round()
+    assert_equal(compiled(x), wanted)
+    assert compiled.get_kernel_source(x).count("__syncthreads") == 1
+
+
+@on_both_gpus
+def test_a_loop_that_only_copies_a_tile_is_pipelined_too(device, gpu):
+    @T.prim_func
+    def kernel(X: T.Tensor((3, 60, 32), "float32"), Y: T.Tensor((32, 64), "float32")):
+        with T.Kernel(1):
+            x = T.alloc_shared((16, 32), "float32")
+            for k in T.Pipelined(4, num_stages=3):
+                for i, j in T.Parallel(16, 32):
+                    x[i, j] = X[1, k * 16 + i, j]
+                for i, j in T.Parallel(16, 32):
+                    Y[j, k * 16 + i] = x[i, j]
+
+    x, compiled = whole_numbers(device, 3, 60, 32), build(kernel, gpu)
+    assert_equal(compiled(x), torch.nn.functional.pad(x[1].T, (0, 4)))
+    assert "cp.async" in compiled.get_binaries(x)[0].ptx
+
+
 def test_threads_load_vectors_into_their_own_arrays(device):
     @T.prim_func
     def kernel(

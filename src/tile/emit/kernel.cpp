@@ -12,6 +12,7 @@ namespace {
 using namespace statement;
 
 constexpr std::size_t longest_name = 48;
+constexpr std::int64_t most_held_elements = 8192;
 
 std::string letters_of(std::string_view name) {
   std::string letters;
@@ -71,6 +72,16 @@ void bind_threads(Emitter& e) {
   }
 }
 
+// What does not fit in registers lies in local memory, which the driver sets aside for every possible thread.
+int checked_count(const Buffer& buffer, std::int64_t count) {
+  if (count > most_held_elements) {
+    fail(buffer.location,
+         concat("each thread would hold ", count, " elements of '", buffer.name, "', and can hold ",
+                most_held_elements, ". Use a smaller tile or more threads."));
+  }
+  return static_cast<int>(count);
+}
+
 Value declare(Emitter& e, BufferId id, Use use) {
   const Buffer& buffer = e.draft[id];
   const std::string name = identifier(buffer.name);
@@ -85,10 +96,12 @@ Value declare(Emitter& e, BufferId id, Use use) {
     case Scope::Shared:
       return e.b.shared_at(name, type_of(buffer.dtype), e.draft.shared.at(id).start,
                            e.draft.shared.at(id).bytes);
-    case Scope::Fragment: return e.b.array(name, held, {count_of(e.draft.layouts.at(id).slot)}, braces());
+    case Scope::Fragment:
+      return e.b.array(name, held, {checked_count(buffer, count_of(e.draft.layouts.at(id).slot))}, braces());
     default:
-      return buffer.shape.empty() ? e.b.variable(name, held, braces())
-                                  : e.b.array(name, held, {static_cast<int>(e.draft.elements(id))}, braces());
+      return buffer.shape.empty()
+                 ? e.b.variable(name, held, braces())
+                 : e.b.array(name, held, {checked_count(buffer, e.draft.elements(id))}, braces());
   }
 }
 
@@ -132,7 +145,8 @@ KernelSource emit_kernel(Draft& draft) {
   bind_threads(e);
   emit_rings(e);
   emit_block(e, function.body);
-  return std::move(e.b).finish(letters_of(function.name) + "_kernel", {.blocks = {blocks, 1, 1}},
+  const std::string name = letters_of(function.name);
+  return std::move(e.b).finish(name.ends_with("kernel") ? name : name + "_kernel", {.blocks = {blocks, 1, 1}},
                                function.resident_blocks);
 }
 

@@ -219,7 +219,7 @@ void emit_in_rotation(Emitter& e, const Parallel& loop) {
   const int at_once = contains<For, While>(loop.body) ? 1
                       : steps <= most_steps_at_once   ? static_cast<int>(steps)
                                                       : steps_per_round;
-  e.b.loop("round", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& round) {
+  e.b.loop("batch", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& round) {
     const Expr step = e.b.counter("step", at_once),
                group = (round * at_once + step) * threads + e.b.thread_index();
     const Sweep sweep{loop.body,  loop.counters,
@@ -251,7 +251,7 @@ void emit_in_layout(Emitter& e, const Parallel& loop, const Layout& layout) {
   });
   e.changes_memory = all_copies_run ? is_first : 1;
   e.b.when(all_copies_run ? 1 : is_first, [&] {
-    e.b.loop("round", 0, steps / at_once, 1, [&](const Expr& round) {
+    e.b.loop("batch", 0, steps / at_once, 1, [&](const Expr& round) {
       const Expr step = e.b.counter("step", at_once), slot = (round * at_once + step) * lanes;
       Sweep sweep{loop.body,
                   loop.counters,

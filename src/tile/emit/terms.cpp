@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "tile/emit/emitter.h"
+#include "tile/terms.h"
 
 namespace warpweld::tile {
 namespace {
@@ -147,6 +148,7 @@ Value Emitter::condition(const Term& term) {
 
 Value Emitter::unrounded(const Term& term, DType dtype) {
   if (term->dtype == dtype) return compute(*this, term);
+  if (term->kind == TermKind::Constant && !is_float(term->dtype)) return compute(*this, cast(term, dtype));
   return computed_as(term->dtype) == computed_as(dtype) ? value(term)
                                                         : b.cast(value(term), computed_as(dtype));
 }
