@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 
@@ -56,12 +57,16 @@ class RaceWarning(RuntimeWarning):
     """The emulator found a data race. On a GPU, the result may differ from run to run."""
 
 
-def warn_caller(message: str, category: type[Warning]) -> None:
-    """Warns at the innermost line that is neither warpweld's nor PyTorch's."""
-    level, frame = 1, inspect.currentframe()
+def callers_frame() -> tuple[FrameType | None, int]:
+    """The innermost frame that is neither warpweld's nor PyTorch's, and how many calls lead from it to this one."""
+    depth, frame = 0, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("warpweld", "torch"):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, category, stacklevel=level)
+        depth, frame = depth + 1, frame.f_back
+    return frame, depth
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    warnings.warn(message, category, stacklevel=callers_frame()[1])
 
 
 @functools.cache

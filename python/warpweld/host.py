@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -33,6 +33,24 @@ def constant_for_dynamo(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def outside_dynamo(function: Function) -> Function:
+    """A call breaks the graph, and Dynamo does not look into it."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def specialized(number: float) -> float:
+    """Under Dynamo, the present value of a number that it has made symbolic."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -74,6 +74,10 @@ class Arguments {
     for (std::size_t axis = 0; axis < view->layout.sizes.size(); ++axis) {
       if (view->layout.strides[axis] < 0) refuse("has a negative stride. Pass a contiguous copy.");
     }
+    // Only the imaginary part of a conjugate is negated lazily, and its elements never lie side by side.
+    const bool is_dense = !view->layout.strides.empty() && view->layout.strides.back() == 1;
+    if (!is_dense && !PyCapsule_CheckExact(argument.ptr()) && nb::cast<bool>(argument.attr("is_neg")()))
+      refuse("is negated lazily. Pass the result of its `resolve_neg()`.");
     inputs_.push_back(*view);
   }
 
@@ -211,9 +215,8 @@ class TileKernel {
 
   std::vector<const Binary*> binaries(const std::optional<nb::tuple>& given, const Device& device) const {
     std::vector<CompileRequest> requests;
-    for (const KernelSource& kernel : lower(given, device)) {
-      requests.push_back({kernel.name, kernel.source, device.architecture, flavor_});
-    }
+    for (const KernelSource& kernel : lower(given, device))
+      requests.push_back(request_for(kernel, device, flavor_));
     const nb::gil_scoped_release unlocked;
     return runtime_.compile(requests);
   }

@@ -12,6 +12,7 @@
 #include "program/launcher.h"
 #include "runtime/occupancy.h"
 #include "runtime/overlap.h"
+#include "tile/emit/origins.h"
 #include "tile/lower.h"
 
 namespace warpweld {
@@ -84,6 +85,11 @@ struct TileVariant {
 
 }  // namespace
 
+CompileRequest request_for(const KernelSource& kernel, const Device& device, Flavor flavor) {
+  return {kernel.name, flavor == Flavor::Release ? kernel.source : tile::with_users_lines(kernel.source),
+          device.architecture, flavor};
+}
+
 struct TileProgram::State {
   State(Runtime& runtime, TileContract contract, ProgramOptions options)
       : runtime(runtime), contract(std::move(contract)), options(std::move(options)) {}
@@ -102,8 +108,8 @@ struct TileProgram::State {
     Facts facts(symbols);
     CompiledPlan plan = {.scheduler = "tile"};
     for (KernelSource& source : lower(options.device.value_or(executor.device()), facts, is_restrict)) {
-      const Binary& binary = runtime.compile(
-          {source.name, source.source, executor.device().architecture, executor.flavor(options.debug)});
+      const Binary& binary =
+          runtime.compile(request_for(source, executor.device(), executor.flavor(options.debug)));
       plan.kernels.push_back({std::move(source), &binary, &executor.load(binary)});
     }
     Variant variant = {.executor = executor,

@@ -35,6 +35,9 @@ struct TileCall {
   std::span<const Scalar> scalars;  // An integer parameter's is an integer.
 };
 
+// Where there is line information, it names the user's lines.
+CompileRequest request_for(const KernelSource& kernel, const Device& device, Flavor flavor);
+
 class TileProgram {
  public:
   TileProgram(Runtime& runtime, TileContract contract, ProgramOptions options);

@@ -200,6 +200,8 @@ def test_strides_may_be_anything_that_is_declared(new):
         y = new.normal(5, 9)[:, 1:8]
         kernel(x, y)
         assert_same(y, x, strides=False)
+    with pytest.raises(warpweld.UserError, match="'x' is negated lazily"):
+        kernel(torch.complex(y, y).conj().imag, y)
 
 
 def test_sizes_may_be_formulas_and_integer_arguments(new):

@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+import torch
 
 import warpweld
 from warpweld import tile as T
@@ -100,6 +101,13 @@ def arithmetic_on_a_buffer(x):
 def list_with_a_kernels_index(x):
     for i in range(2):
         x[i] = [3, 4][i]  # here
+
+
+@mistake("a Python dict cannot change")
+def dict_changed_in_a_branch(x):
+    scales = {"x": 1}
+    if x[0] > 0:
+        scales["x"] = 2  # here
 
 
 @mistake("Python needs a number")
@@ -258,6 +266,26 @@ def both_kinds_of_aliasing(x: T.Tensor((n,), "float", restrict=False)):
 def test_a_mistake_around_the_body(function, message):
     with raises_at(function, message):
         T.compile(T.prim_func(function))
+
+
+@pytest.mark.emulator
+def test_the_emulator_names_the_line_of_a_stray_access():
+    @T.macro
+    def lookup(x):
+        table = T.alloc_shared((8,), "float32")
+        T.clear(table)
+        for i in T.Parallel(64):
+            x[i] = table[T.int32(x[i])]  # here
+
+    @T.prim_func
+    def kernel(x: Row):
+        with T.Kernel(1):
+            lookup(x)
+
+    with pytest.raises(
+        warpweld.Error, match=rf"out of bounds.*test_tile_errors\.py:{marked_line(lookup)[0]},"
+    ):
+        T.compile(kernel)(torch.full((64,), 9999.0))
 
 
 @pytest.mark.host

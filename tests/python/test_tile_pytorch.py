@@ -1,5 +1,8 @@
 """Tile kernels inside functions that PyTorch traces."""
 
+import copy
+from collections import UserDict
+
 import pytest
 import torch
 
@@ -13,11 +16,11 @@ n = T.dynamic("n")
 
 
 @T.jit(out_idx=-1)
-def scaling(block):
+def scaling(block, dtype=T.float32, size=n, hints=None):
     @T.prim_func
-    def kernel(x: T.Tensor((n,), "float32"), by: T.float32, plus: T.int32, y: T.Tensor((n + 1,), "float32")):
-        with T.Kernel(T.ceildiv(n + 1, block), threads=32) as b:
-            for i in T.Parallel(block):
+    def kernel(x: T.Tensor((size,), dtype), by: T.float32, plus: T.int32, y: T.Tensor((size + 1,), dtype)):
+        with T.Kernel(T.ceildiv(size + 1, block), threads=32) as b:
+            for i in T.Parallel(block, **(hints or {})):
                 y[b * block + i] = x[b * block + i] * by + plus
 
     return kernel
@@ -32,12 +35,12 @@ def counting(x: T.Tensor((n,), "float32"), last: T.Tensor((1,), "float32"), y: T
 
 
 @T.jit
-def transposed(x, block=32):
+def transposed(x, block=32, hints=None):
     rows, columns = T.dynamic("rows"), T.const("columns")
     x: T.Tensor((rows, columns), "float32")
     y = T.empty((columns, rows), "float32")
     with T.Kernel(1, threads=block):
-        for i, j in T.Parallel(rows, columns):
+        for i, j in T.Parallel(rows, columns, **(hints or {})):
             y[j, i] = x[i, j]
     return y
 
@@ -109,7 +112,9 @@ def test_views_of_every_kind_are_written_where_they_lie(new, compile, mode):
 
 def test_kernels_may_be_made_inside_the_function(new, compile):
     def fn(x):
-        return scaling(x.shape[0] * 8)(transposed(x).flatten(), 0.5, 1)
+        return scaling(x.shape[0] * 8, T.float32, size=n, hints={"coalesced_width": 4})(
+            transposed(x).flatten(), 0.5, 1
+        )
 
     compiled = compile(fn)
     for shape in ((4, 3), (8, 3)):
@@ -126,7 +131,7 @@ def test_a_module_may_hold_kernels_and_pass_them_its_parameters(new, compile):
         def forward(self, x):
             return self.kernel(self.weight, 2.0, 0) + self.make(64)(x, 1.0, 3)
 
-    module = Module()
+    module = copy.deepcopy(Module())
     check(compile(module), module, new.normal(5))
 
 
@@ -142,6 +147,20 @@ def test_a_function_of_tensors_is_traced_again_only_for_a_new_constant(new):
         x = new.normal(*shape)
         assert_same(compiled(x), x.T.contiguous())
     assert len(graphs) == 2
+
+
+@pytest.mark.thorough
+def test_what_dynamo_cannot_take_as_constants_only_breaks_the_graph(new):
+    def fn(x):
+        @T.prim_func
+        def local(x: T.Tensor((4, 3), "float32")):
+            with T.Kernel(1):
+                x[0, 0] = 9
+
+        T.compile(local)(x)
+        return scaling(32, hints=UserDict())(transposed(x + 1, hints=UserDict()).flatten(), 2.0, 0) + 1
+
+    check(torch.compile(fn, backend="warpweld"), fn, new.normal(4, 3))
 
 
 def test_an_autograd_function_may_use_kernels_both_ways(new, compile):

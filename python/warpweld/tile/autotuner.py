@@ -16,11 +16,12 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from warpweld.errors import UserError
+from warpweld.host import outside_dynamo
 from warpweld.tile.direct import DirectFunction
 from warpweld.tile.factory import jit
 from warpweld.tile.kernel import JITKernel, Settings
 from warpweld.tile.profiler import TensorSupplyType, copies
-from warpweld.tile.specializing import Specializer, frozen
+from warpweld.tile.specializing import Specializer, frozen, is_constant
 
 __all__ = ["AutoTuner", "autotune", "jit", "set_autotune_inputs"]
 
@@ -149,6 +150,7 @@ class _Tuned(Specializer):
             raise UserError(f"{self.place}: a configuration sets {name!r}, which is not a parameter.")
         return list({frozen(choice): choice for choice in choices}.values())
 
+    @outside_dynamo
     def _winner(self, args: Any, kwargs: Mapping[str, Any], inputs: Sequence[Any] | None) -> JITKernel:
         key = frozen((args, kwargs))
         if key not in self._winners:
@@ -181,7 +183,7 @@ class _TunedDirect(_Tuned):
         given = self._inner.named(args, kwargs)
         config = (
             self.traced("for_dynamo", (), self._inner.described(given))
-            if is_dynamo_compiling()
+            if is_dynamo_compiling() and is_constant(self._inner.described(given))
             else self.compile(**given).config
         )
         return self._inner(**given, **dict(config or ()))

@@ -12,7 +12,17 @@ from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile.dtypes import DataType
 from warpweld.tile.translation import current
-from warpweld.tile.values import Computed, Symbol, Value, constant_of, dtype_of, is_scalar, size_of, term_of
+from warpweld.tile.values import (
+    Computed,
+    Symbol,
+    Value,
+    constant_of,
+    dtype_of,
+    dyn,
+    is_scalar,
+    size_of,
+    term_of,
+)
 
 
 def _as_tuple(shape: Any) -> tuple[Any, ...]:
@@ -42,7 +52,8 @@ class Tensor(metaclass=_Subscriptable):
         restrict: bool = True,
         scope: str = "global",
     ) -> None:
-        self.shape, self.dtype, self.restrict = _as_tuple(shape), dtype, restrict
+        self.shape = tuple(dyn[each] if isinstance(each, str) else each for each in _as_tuple(shape))
+        self.dtype, self.restrict = dtype, restrict
         self.strides = None if strides is None else _as_tuple(strides)
 
 

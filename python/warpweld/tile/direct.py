@@ -25,7 +25,7 @@ from warpweld.tile.interpreter import Interpreter
 from warpweld.tile.kernel import JITKernel
 from warpweld.tile.program import PrimFunc, annotation_of, declare_parameter, parameters_of, translating
 from warpweld.tile.source import Source, own_nodes, source_of, visible_names
-from warpweld.tile.specializing import Specializer, frozen
+from warpweld.tile.specializing import Specializer, frozen, is_constant
 from warpweld.tile.translation import Translation, located
 from warpweld.tile.values import Symbol
 
@@ -199,10 +199,15 @@ class DirectFunction(Specializer):
         return given
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            given = self._completed(args, kwargs)
-            handle, returned = self.traced("for_dynamo", (), self._with_few_sizes(self.described(given)))
-            return _result(tracing.call(handle, [given[name] for name in handle[1]], {}), returned)
+        if not is_dynamo_compiling():
+            return self._call(args, kwargs)
+        given = self._completed(args, kwargs)
+        if not is_constant(described := self.described(given)):
+            return torch.compiler.disable(self._call)(args, kwargs)
+        handle, returned = self.traced("for_dynamo", (), self._with_few_sizes(described))
+        return _result(tracing.call(handle, [given[name] for name in handle[1]], {}), returned)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         try:
             key = self._call_key(args, kwargs, overrides_in_force.get())[0]
             shortcut = self._shortcuts.get(key)

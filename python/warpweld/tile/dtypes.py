@@ -37,9 +37,13 @@ def _name_of(spelling: Any) -> str:
 class DataType(str):
     """Equal to its name. Calling it converts a value: `T.float32(x)`."""
 
+    name: str
+
     def __new__(cls, spelling: Any) -> DataType:
         name = _name_of(spelling)
-        return super().__new__(cls, _ALIASES.get(name, name))
+        dtype = super().__new__(cls, _ALIASES.get(name, name))
+        dtype.name = _ALIASES.get(name, name)
+        return dtype
 
     def __call__(self, value: Any) -> Value:
         from warpweld.tile.values import cast

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from warpweld.errors import UserError
+from warpweld.host import outside_dynamo
 from warpweld.options import overrides_in_force
 from warpweld.tile.direct import DirectFunction
 from warpweld.tile.kernel import JITKernel, Settings
@@ -23,6 +24,7 @@ class KernelFactory(Specializer):
         super().__init__(function, settings)
         self._kernels: dict[Hashable, JITKernel] = {}
 
+    @outside_dynamo
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         key = frozen(args), frozen(kwargs), overrides_in_force.get()
         if (kernel := self._kernels.get(key)) is None:
@@ -43,6 +45,7 @@ def _opens_kernel(function: Callable[..., Any]) -> bool:
     )
 
 
+@outside_dynamo
 def jit(func: Any = None, **settings: Any) -> Any:
     """Decorates a function that returns a `prim_func`, a `prim_func` itself, or a function that takes tensors."""
     Settings.parse(settings)

@@ -17,7 +17,7 @@ from warpweld.errors import UserError
 from warpweld.tile import expressions, loops, maths, operations
 from warpweld.tile.buffers import Element, Ref, Variable
 from warpweld.tile.dtypes import DataType
-from warpweld.tile.names import NOTHING, Names, merge, named, read_now
+from warpweld.tile.names import NOTHING, Names, merge, named, read_now, store_item
 from warpweld.tile.source import Source, assigned, contains, source_of, visible_names
 from warpweld.tile.translation import Block, LocatedError, active, current, located
 from warpweld.tile.values import Formula, Value, dtype_of, term_of
@@ -175,7 +175,7 @@ class Interpreter:
                 for each, item in zip(targets, values, strict=True):
                     self._assign(each, item)
             case ast.Subscript(container, key):
-                _store(self._evaluate(container), self._evaluate(key), value)
+                store_item(self._evaluate(container), self._evaluate(key), value)
             case _:
                 raise UserError(f"assigning to `{ast.unparse(target)}` is not supported in a kernel.")
 
@@ -183,7 +183,7 @@ class Interpreter:
         target, update = node.target, _UPDATES[type(node.op)]
         if isinstance(target, ast.Subscript):
             container, key = self._evaluate(target.value), self._evaluate(target.slice)
-            _store(container, key, update(container[key], self._evaluate(node.value)))
+            store_item(container, key, update(container[key], self._evaluate(node.value)))
         else:
             self._assign(
                 target, update(eval(ast.unparse(target), self.names.values), self._evaluate(node.value))
@@ -304,13 +304,6 @@ class Interpreter:
                 self._kernel_turn(node.body)
             translation.emit(ir.Statement.repeat, test, body.statements())
         return None
-
-
-def _store(container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, list | tuple) and isinstance(container[key], Variable):
-        container[key].assign(value)
-    else:
-        container[key] = value
 
 
 class Macro:

@@ -234,10 +234,14 @@ class JITKernel:
         """So that a tuned kernel is also the tuner's result."""
         return self
 
+    def __deepcopy__(self, memo: Any) -> JITKernel:
+        return self
+
     def __repr__(self) -> str:
         return f"<tile kernel {self.prim_func.name}({', '.join(self.names)})>"
 
 
+@host.outside_dynamo
 def compile(func: PrimFunc, out_idx: Any = None, **settings: Any) -> JITKernel:
     """Each variant is compiled by the first call that needs it."""
     return JITKernel(func, out_idx, **settings)

@@ -130,12 +130,12 @@ from warpweld.tile.operations import (
     use_swizzle,
 )
 from warpweld.tile.program import prim_func
-from warpweld.tile.values import NamedSizes, cast, const, dynamic
+from warpweld.tile.values import cast, const, dyn, dynamic
 
 bool, uint8, int8, int16, int32, int64 = map(DataType, ("bool", "uint8", "int8", "int16", "int32", "int64"))
 float16, bfloat16, float32, float64 = map(DataType, ("float16", "bfloat16", "float32", "float64"))
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
-dtype, dyn = DataType, NamedSizes()
+dtype = DataType
 
 abs, pow, floordiv, floormod = builtins.abs, operator.pow, operator.floordiv, operator.mod
 bitwise_and, bitwise_or, bitwise_xor, bitwise_not = operator.and_, operator.or_, operator.xor, operator.invert
@@ -149,7 +149,7 @@ symbolic, cdiv, nearbyint = dynamic, ceildiv, round
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 annotate_layout = annotate_l2_hit_ratio = assume = evaluate = func_attr = ignored_hint
-no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
+Layout = Fragment = no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
 
 if not TYPE_CHECKING:
 

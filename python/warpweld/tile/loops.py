@@ -44,8 +44,9 @@ class Kernel:
             raise UserError("one T.Kernel cannot be inside another.")
         translation.terms.clear()  # A scalar's position is final only now.
         tensors = [each.value for each in translation.parameters if isinstance(each.value, Argument)]
-        kernel = translation.open_kernel = KernelState(self._grid, self._threads, list(tensors), Block())
-        with translation.inside(kernel.block) as body:
+        body = Block()
+        kernel = translation.open_kernel = KernelState(self._grid, self._threads, list(tensors), body, body)
+        with translation.inside(body):
             yield get_block_bindings()
         translation.open_kernel = None
         function = ir.TileFunction(

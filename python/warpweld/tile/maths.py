@@ -48,6 +48,7 @@ def sigmoid(x: Any) -> Value:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
+    """The divisor must be positive."""
     return (a + (b - 1)) // b
 
 

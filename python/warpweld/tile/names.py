@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from warpweld.errors import UserError
-from warpweld.tile.buffers import Buffer, Variable, new_variable
+from warpweld.tile.buffers import Buffer, Region, Variable, new_variable
 from warpweld.tile.translation import Block, current
 from warpweld.tile.values import Computed, Value, common_dtype, dtype_of, is_number, is_scalar
 
@@ -29,15 +29,38 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _is_in_scope(value: Any) -> bool:
+    if isinstance(value, Variable):
+        return (kernel := current().open_kernel) is not None and value.buffer in kernel.buffers
     return not isinstance(value, Computed) or value.is_in_scope
+
+
+def _open_block() -> Block | None:
+    """That of the innermost loop or branch."""
+    kernel = current().open_kernel
+    return kernel.block if kernel and kernel.block is not kernel.body else None
+
+
+def store_item(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, Buffer | Region | Variable):
+        container[key] = value
+    elif isinstance(old := container.get(key) if isinstance(container, dict) else container[key], Variable):
+        old.assign(value)
+    elif current().homes.get(id(container), (container, None))[1] is _open_block():
+        container[key] = value
+    else:
+        raise UserError(
+            f"a Python {type(container).__name__} cannot change in a loop or a branch of the kernel's, unless it was "
+            "made there. Use T.alloc_local or T.alloc_var."
+        )
 
 
 def named(name: str, value: Any) -> Any:
     """What a name is bound to when it is assigned a value."""
     if isinstance(value, Buffer):
         value.given_name = value.given_name or name
-    elif isinstance(value, list | tuple):
-        for i, item in enumerate(value):
+    elif isinstance(value, list | tuple | dict):
+        current().homes.setdefault(id(value), (value, _open_block()))
+        for i, item in enumerate(value.values() if isinstance(value, dict) else value):
             named(f"{name}_{i}", item)
     return value.named(name) if isinstance(value, Value) else value
 
@@ -79,7 +102,7 @@ class Names:
     def assign(self, name: str, value: Any) -> None:
         old = self.values.get(name)
         is_new_variable = isinstance(value, Variable) and not value.buffer.given_name
-        if isinstance(old, Variable) and is_scalar(value) and not is_new_variable:
+        if isinstance(old, Variable) and _is_in_scope(old) and is_scalar(value) and not is_new_variable:
             old.assign(value)
         else:
             self.values[name] = named(name, value)

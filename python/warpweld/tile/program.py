@@ -2,13 +2,13 @@
 
 import ast
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from warpweld._core import tile as ir
-from warpweld.errors import UserError
+from warpweld.errors import UserError, callers_frame
+from warpweld.host import outside_dynamo
 from warpweld.tile.buffers import Argument, Tensor
 from warpweld.tile.dtypes import DataType
 from warpweld.tile.interpreter import Interpreter
@@ -96,10 +96,11 @@ def translating(source: Source) -> Iterator[Translation]:
         raise UserError(str(error)) from error.__cause__
 
 
+@outside_dynamo
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
     """Translates a kernel. What it finds in its closure and its globals is fixed from here on."""
     source = source_of(function)
-    around = sys._getframe(1).f_locals  # A name that only annotations use is in no closure.
+    around = getattr(callers_frame()[0], "f_locals", {})  # A name that only annotations use is in no closure.
     with translating(source) as translation:
         interpreter = Interpreter(source, visible_names(function), {})
         for position, parameter in enumerate(parameters_of(source)):

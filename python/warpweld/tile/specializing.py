@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
+import enum
 import functools
 import inspect
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from warpweld import host
 from warpweld.errors import UserError
 from warpweld.tile import tracing
+from warpweld.tile.dtypes import DataType
 from warpweld.tile.kernel import JITKernel
-from warpweld.tile.values import Value
+from warpweld.tile.values import Symbol, Value
 
 _PLAIN_TYPES = frozenset((int, str, type(None)))
 _by_serial: weakref.WeakValueDictionary[int, Specializer] = weakref.WeakValueDictionary()
@@ -41,6 +45,8 @@ def frozen(value: Any) -> Any:
         return tuple([each if type(each) in _PLAIN_TYPES else frozen(each) for each in value])
     if isinstance(value, dict):
         return (dict, *[(name, frozen(each)) for name, each in value.items()])
+    if isinstance(value, Symbol):
+        return Symbol, value.name, value.dtype
     if isinstance(value, Value) or hasattr(value, "__dlpack__"):  # Their `==` gives no truth value.
         return _Identity(value)
     if isinstance(value, Hashable):
@@ -50,22 +56,43 @@ def frozen(value: Any) -> Any:
     raise UserError(f"a kernel cannot be specialized for a {type(value).__name__}, which cannot be hashed.")
 
 
+def is_constant(value: Any) -> bool:
+    """Whether Dynamo can take it as one. Any other object breaks the graph."""
+    if isinstance(value, tuple | list | dict):
+        return all(is_constant(each) for each in (value.items() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (int, float, str, Symbol, torch.dtype, enum.Enum, FunctionType))
+
+
+def _packed(value: Any) -> Any:
+    """As a constant of Dynamo's, which it guards on. Each part is a pair of a kind and what there is to know."""
+    if isinstance(value, DataType):
+        return "dtype", value.name
+    if isinstance(value, Symbol):
+        return "size", (value.name, value.dtype.name)
+    if isinstance(value, dict):
+        return "dict", tuple([_packed(item) for item in value.items()])
+    if isinstance(value, tuple | list):
+        return "list" if isinstance(value, list) else "tuple", tuple([_packed(each) for each in value])
+    return "plain", host.specialized(value) if isinstance(value, int | float) else value
+
+
+def _unpacked(packed: Any) -> Any:
+    kind, value = packed
+    if kind in ("dict", "list", "tuple"):
+        return getattr(builtins, kind)([_unpacked(each) for each in value])
+    if kind == "size":
+        return Symbol(value[0], DataType(value[1]))
+    return DataType(value) if kind == "dtype" else value
+
+
 @host.constant_for_dynamo
-def _untraced(
-    serial: int, method: str, args: Sequence[Any], names: Sequence[str], values: Sequence[Any]
-) -> Any:
-    return getattr(_by_serial[serial], method)(*args, **dict(zip(names, values, strict=True)))
+def _untraced(serial: int, method: str, packed: Any) -> Any:
+    args, kwargs = _unpacked(packed)
+    return getattr(_by_serial[serial], method)(*args, **kwargs)
 
 
 def _call_traced(handle: tracing.Handle, *args: Any, **kwargs: Any) -> Any:
     return tracing.call(handle, args, kwargs)
-
-
-def _fixed(value: Any) -> Any:
-    """Has Dynamo specialize on an integer that it has made symbolic."""
-    if isinstance(value, tuple | list):
-        return tuple([_fixed(each) for each in value])
-    return operator.index(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 class Specializer:
@@ -76,13 +103,16 @@ class Specializer:
         _by_serial[self._serial] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() and is_constant((args, kwargs)):
             return functools.partial(_call_traced, self.traced("for_dynamo", args, kwargs))
         return self.compile(*args, **kwargs)
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. Nothing runs."""
         raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> Specializer:
+        return self
 
     @property
     def place(self) -> str:
@@ -95,7 +125,7 @@ class Specializer:
 
     def traced(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Has Dynamo run a method once, and not look into it."""
-        return _untraced(self._serial, method, _fixed(args), tuple(kwargs), _fixed(tuple(kwargs.values())))
+        return _untraced(self._serial, method, _packed((args, kwargs)))
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()

@@ -50,7 +50,8 @@ class KernelState:
     grid: list[Any]
     threads: tuple[int, int, int]
     buffers: list[Buffer]
-    block: Block
+    body: Block
+    block: Block  # The one that is being filled.
     variables: list[ir.TileVariable] = field(default_factory=list)
     order: ir.BlockOrder = field(default_factory=lambda: ir.BlockOrder(0, True))
     resident_blocks: int = 0
@@ -74,6 +75,9 @@ class Translation:
         self.kernels: list[ir.TileFunction] = []
         self.open_kernel: KernelState | None = None
         self.terms: dict[Formula, ir.Term] = {}
+        self.homes: dict[
+            int, tuple[Any, Block | None]
+        ] = {}  # Lists and dicts by id, with where they were made.
 
         # For a function that takes its tensors directly: what `T.const` gives, and what `T.empty` has made.
         self.constants: dict[str, Any] | None = None

@@ -330,11 +330,14 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return symbols if len(symbols) > 1 else symbols[0]
 
 
-class NamedSizes(dict[str, Symbol]):
+class _NamedSizes(dict[str, Symbol]):
     """`T.dyn["n"]` is the same symbolic size wherever it is written."""
 
     def __missing__(self, name: str) -> Symbol:
         return self.setdefault(name, dynamic(name))
+
+
+dyn = _NamedSizes()
 
 
 def const(name: str, dtype: Any = "int32") -> Any:

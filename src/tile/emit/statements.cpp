@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "tile/emit/emitter.h"
+#include "tile/emit/origins.h"
 
 namespace warpweld::tile {
 namespace {
@@ -173,8 +174,14 @@ class StatementEmitter {
 
 void emit_block(Emitter& e, const Block& block) {
   const std::map<BufferId, Expr> stages = e.stages;
-  for (const Statement& statement : block)
+  int line = 0;
+  for (const Statement& statement : block) {
+    if (!is<Once>(statement) && statement.location.line != 0 && statement.location.line != line) {
+      line = statement.location.line;
+      e.b.comment(origin_text(statement.location));
+    }
     std::visit(StatementEmitter(e, statement.location), statement.action);
+  }
   e.stages = stages;
 }
 
