@@ -74,3 +74,29 @@ def test_evenly_spaced_numbers_between_fractions(new):
         return tuple(x + torch.linspace(4.3, 0, 50, dtype=dtype, device=x.device) for dtype in (I32, None))
 
     check(fn, new.normal(50), fallbacks=1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_absolute_offset_in_an_argument_that_was_updated(new, dynamic):
+    def fn(x):
+        x[1:].add_(1)
+        x.as_strided((3, 3), (5, 1), 6).mul_(2)
+        return x + x.as_strided((1,), (1,), 9)
+
+    calls = [(new.normal(40),), (new.normal(40, offset=3),), (new.normal(80)[::2],)]
+    check_calls(fn, calls, dynamic=dynamic, launches=None, fallbacks=None, exact=True)
+
+
+@pytest.mark.parametrize(("size", "step", "fallbacks"), [(2, 3, True), (4, 4, True), (3, 3, 0)])
+def test_a_write_through_windows_leaves_the_other_elements(new, size, step, fallbacks):
+    def fn(x):
+        y = x + 1
+        y.unfold(0, size, step).mul_(2)
+        return y
+
+    check(fn, new.normal(30, 2), launches=None, fallbacks=fallbacks, exact=True)
+
+
+@pytest.mark.parametrize(("size", "step"), [(2, 3), (5, 2), (40, 1)])
+def test_the_gradient_of_windows(new, size, step):
+    check(lambda x: x.unfold(1, size, step) * 2, new.normal(3, 50, 4), backward=True)

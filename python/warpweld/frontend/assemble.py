@@ -1,11 +1,11 @@
 """Finishes a translation: the writes to arguments, the results, and the executable."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from warpweld import _core
-from warpweld.frontend import calls, compat
+from warpweld.frontend import calls, compat, lost_writes
 from warpweld.frontend.calls import Call, Held, Passed
 from warpweld.frontend.compat import aot
 from warpweld.frontend.runner import Runner
@@ -209,6 +209,9 @@ class _Assembler:
         for tensor, position in self.translator.inputs.items():
             if tensor.start_matters and isinstance(tensor.start, int) and position < len(arguments):
                 self.around.placed.append((position, cast(TensorType, arguments[position].type)))
+
+        for argument in lost_writes.updated_then_strided(self.trace, written):
+            self.around.placed.append((argument.target, replace(cast(TensorType, argument.type), offset=0)))
 
         # The executable checks its own inputs for overlap. That leaves the pairs with a tensor that it never sees.
         devices = {step.target: step.type.device for step in arguments if isinstance(step.type, TensorType)}

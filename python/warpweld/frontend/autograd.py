@@ -17,7 +17,7 @@ import warpweld
 from warpweld import progress
 from warpweld.attention import fusing_attention
 from warpweld.errors import OverlapError, UserError, notify_once
-from warpweld.frontend import compat, cudagraphs, faults, placement, saving, seeds, trace
+from warpweld.frontend import compat, cudagraphs, faults, lost_writes, placement, saving, seeds, trace
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.compat import aot
 from warpweld.frontend.compat.aot import Convention
@@ -121,6 +121,8 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
     if options.strict:
         _refuse_fallbacks(passes)
     forward = passes[0]
+    if reason := lost_writes.reason_to_distrust(forward.trace, forward.convention.written):
+        return placement.in_aten(module, reason, options)
     routes = [compiled]
     if forward.convention.written or forward.translation.assumes_offsets:
         routes = [_guarding_overlap(compiled, module, inputs, forward)]
@@ -200,7 +202,7 @@ def _guarding_overlap(
                 return compiled(*args)
         except OverlapError:
             pass
-        reason = "an argument lies elsewhere in its storage, or is shared otherwise, than when it was traced"
+        reason = "an argument lies elsewhere in its storage, or is shared otherwise, than its trace assumes"
         return placement.in_aten(module, reason, forward.options)(*args)
 
     return run

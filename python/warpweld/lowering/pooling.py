@@ -130,6 +130,22 @@ def _spread(
     return _sum_over([axis.most_covering for axis in axes], result, term)
 
 
+@lowers(aten.unfold_backward)
+def unfold_backward(op: Operation, grad: Value, sizes: Shape, dim: int, size: Size, step: Size) -> Value:
+    if not op.shape or 0 in grad.shape:
+        return grad.sum(range(grad.rank), keep=False)
+    axis = dim % len(op.shape)
+    order = [*(each for each in range(len(op.shape)) if each != axis), axis]
+    windows = grad.permute([*order, len(order)]).widened()
+
+    def share(shape: Shape, window: list[Size], at: list[Size]) -> Value:
+        return windows.view(shape, [*window, clamp(at[-1] - window[-1] * step, size)])
+
+    sliding = _Sliding(op.shape[axis], grad.shape[axis], size, step, padding=0)
+    sums = _spread([sliding], tuple(op.shape[each] for each in order), share)
+    return sums.permute([order.index(each) for each in range(len(order))])
+
+
 def _divisors(
     y: Value, axes: Sequence[_Axis], margins: Sequence[Size], override: Size | None = None
 ) -> Value:
