@@ -157,7 +157,7 @@ void AttentionTasks::add_backward(AttentionPass pass, const Node& node, const Us
 
   const bool needs_keys = used[Attention::Key] || used[Attention::Value];
   const std::optional<NodeId> of_scores = used.back();
-  if (used[Attention::Query] && needs_keys && !of_scores && attention::prefers_one_kernel(work, facts_)) {
+  if (used[Attention::Query] && needs_keys && !of_scores && attention::prefers_one_kernel(work, target_)) {
     Placement like = work.operands.at(Attention::Query);
     like.dtype = DType::Float32;
     work.results[Result::QuerySums] =

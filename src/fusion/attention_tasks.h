@@ -18,12 +18,13 @@ class AttentionTasks {
  public:
   using AddLoop = std::function<void(const Segment& segment, std::set<int> origins)>;
 
-  AttentionTasks(const Graph& graph, const std::vector<Residence>& residences, Memory& memory, Facts& facts,
-                 std::vector<Task>& tasks, AddLoop add_loop)
+  AttentionTasks(const Graph& graph, const std::vector<Residence>& residences, Memory& memory,
+                 const Target& target, std::vector<Task>& tasks, AddLoop add_loop)
       : graph_(graph),
         residences_(residences),
         memory_(memory),
-        facts_(facts),
+        target_(target),
+        facts_(target.facts),
         tasks_(tasks),
         add_loop_(std::move(add_loop)) {}
 
@@ -71,6 +72,7 @@ class AttentionTasks {
   const Graph& graph_;
   const std::vector<Residence>& residences_;
   Memory& memory_;
+  const Target& target_;
   Facts& facts_;
   std::vector<Task>& tasks_;
   AddLoop add_loop_;

@@ -29,7 +29,7 @@ FusedStep step_for(const Loop& loop, const std::vector<Buffer>& buffers, const T
 }  // namespace
 
 Partition partition(const Graph& graph, const Target& target) {
-  Tasks tasks = make_tasks(graph, target.facts);
+  Tasks tasks = make_tasks(graph, target);
   Partition result{tasks.buffers, {}, tasks.outputs};
   for (std::vector<Task>& alike : batch(fuse(std::move(tasks), target), result.buffers, target.facts)) {
     if (auto* pass = std::get_if<AttentionPass>(&alike.front().work)) {

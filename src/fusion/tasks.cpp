@@ -42,12 +42,12 @@ std::vector<Expr> strides_like_loads(const Segment& segment, const std::vector<i
 
 class TaskMaker {
  public:
-  TaskMaker(const Graph& graph, Facts& facts)
+  TaskMaker(const Graph& graph, const Target& target)
       : graph_(graph),
-        facts_(facts),
-        residences_(choose_residences(graph, facts)),
+        facts_(target.facts),
+        residences_(choose_residences(graph, facts_)),
         results_(graph.nodes.size()),
-        attention_(graph, residences_, memory_, facts, tasks_,
+        attention_(graph, residences_, memory_, target, tasks_,
                    [this](const Segment& segment, std::set<int> origins) {
                      add_loop(segment, std::move(origins));
                    }) {
@@ -285,6 +285,6 @@ class TaskMaker {
 
 }  // namespace
 
-Tasks make_tasks(const Graph& graph, Facts& facts) { return TaskMaker(graph, facts).run(); }
+Tasks make_tasks(const Graph& graph, const Target& target) { return TaskMaker(graph, target).run(); }
 
 }  // namespace warpweld

@@ -37,7 +37,7 @@ struct Tasks {
   std::vector<Placement> outputs;
 };
 
-Tasks make_tasks(const Graph& graph, Facts& facts);
+Tasks make_tasks(const Graph& graph, const Target& target);
 
 // Fuses loops for as long as that saves traffic and a scheduler takes the result. Fills in no `after`.
 std::vector<Task> fuse(Tasks tasks, const Target& target);

@@ -291,7 +291,7 @@ def test_one_kernel_gives_the_gradients_of_two_unless_they_must_repeat(new, size
         with counted():
             return results_and_gradients(compiled, twins(args), backward=True)
 
-    with overrides(device="tiny" if new.device == "cpu" else None, plan=plan):
+    with overrides(plan=plan):
         joint = run(uses="all gradients")
         with deterministic():
             apart = run(uses="key gradient")

@@ -230,16 +230,18 @@ Tiling smallest_tiling(const Demands& demands, const Device& device) {
 }
 
 // Clearing and rounding the sums costs each query as much as some hundred scores do.
-bool prefers_one_kernel(const Work& work, Facts& facts) {
-  const Tiling least = {true, 2 * warpgroup_rows, warpgroup_rows};
+bool prefers_one_kernel(const Work& work, const Target& target) {
+  Tiling least = {true, 2 * warpgroup_rows, warpgroup_rows, 2};
+  Demands demands = demands_of(work);
+  demands.sums_queries = true;
   if (work.op.is_deterministic || most_columns(work) < least.columns || !divides_blocks(work, least) ||
-      needed_registers(work, least) > matrix_registers(least))
+      needed_registers(work, least) > matrix_registers(least) || !fit_stages(least, demands, target.device))
     return false;
   const ScoreRules& scores = work.scores;
   Expr seen = min(work.rows(), work.columns());
   if (scores.earliest && scores.latest) seen = min(seen, *scores.latest - *scores.earliest + 1);
   const bool are_costly = scores.change || work.op.dropped_of_65536 != 0;
-  return facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));
+  return target.facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));
 }
 
 std::vector<Tiling> choose_tilings(const Work& work, const Target& target) {

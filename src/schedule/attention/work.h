@@ -71,7 +71,7 @@ std::optional<Refusal> refusal(const Request& request, const Device& device);
 
 // Whether the kernel for keys had better sum the gradient of the queries than leave it to a kernel of its
 // own.
-bool prefers_one_kernel(const Work& work, Facts& facts);
+bool prefers_one_kernel(const Work& work, const Target& target);
 
 Schedule schedule(Work work, const Target& target);
 Expr bytes_moved(const Work& work);
