@@ -67,6 +67,10 @@ def emulator_is_chosen() -> bool:
     return bool(chosen)
 
 
+def is_emulating() -> bool:
+    return emulator_is_chosen() or not torch.cuda.is_available()
+
+
 def announce_emulator() -> None:
     cause = "WARPWELD_DEVICE=emulator is set" if emulator_is_chosen() else "there is no GPU"
     notify_once(f"{cause}, so kernels for CPU tensors run in the emulator, which is slow.")

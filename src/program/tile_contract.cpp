@@ -158,7 +158,7 @@ std::string TileContract::origins(std::span<const Expr> expressions, Symbols sym
   return ", and " + join(ids, ", and ", [&](int id) {
            const auto at = static_cast<std::size_t>(id);
            const auto source = std::ranges::find(sources_, id, &SymbolSource::symbol);
-           const std::string value = concat(quoted(definition_.symbols[at].name), " is ", symbols[at]);
+           std::string value = concat(quoted(definition_.symbols[at].name), " is ", symbols[at]);
            if (source == sources_.end()) return value;
            return concat(value, source->is_stride ? " by stride " : " by axis ", source->axis, " of ",
                          quoted(input(source->input).buffer.name));

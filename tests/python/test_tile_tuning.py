@@ -72,6 +72,14 @@ def test_a_function_of_tensors_is_tuned_by_its_first_call(new):
     assert x.tolist() == [128] * 5
 
 
+def test_tuning_under_a_tracer_runs_on_real_tensors(new):
+    tuned = T.autotune(configs=[{"factor": 3}, {"factor": 2}], ref_prog=lambda x: x * 2, rep=1, warmup=1)(
+        T.jit(doubling, out_idx=1)
+    )
+    x = new.normal(100)
+    assert_same(warpweld.jit(lambda x: tuned(len(x))(x))(x), x * 2)
+
+
 @pytest.mark.gpu
 def test_the_fastest_configuration_wins():
     tuner = AutoTuner.from_kernel(

@@ -9,21 +9,25 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from warpweld.errors import UserError
-from warpweld.host import outside_dynamo
+from warpweld.host import is_emulating, outside_dynamo
+from warpweld.tile import tracing
 from warpweld.tile.direct import DirectFunction
 from warpweld.tile.factory import jit
 from warpweld.tile.kernel import JITKernel, Settings
-from warpweld.tile.profiler import TensorSupplyType, copies
+from warpweld.tile.profiler import TensorSupplyType, copies, do_bench
 from warpweld.tile.specializing import Specializer, frozen, is_constant
 
 __all__ = ["AutoTuner", "autotune", "jit", "set_autotune_inputs"]
+
+Config = Mapping[str, Any]
 
 _inputs: ContextVar[Sequence[Any] | None] = ContextVar("inputs", default=None)
 
@@ -69,74 +73,85 @@ class Trials:
             else kernel.get_profiler(self.supply_type).inputs()
         )
 
-    def latency(self, kernel: JITKernel, inputs: Sequence[Any]) -> float:
-        """Raises if the kernel cannot run or is wrong. In the emulator the time is not a number."""
-        profiler = kernel.get_profiler()
+    def check(self, kernel: JITKernel, inputs: Sequence[Any]) -> None:
         if self.ref_prog and not self.skip_check:
-            profiler.assert_allclose(self.ref_prog, inputs, self.atol, self.rtol, self.max_mismatched_ratio)
-        return self.time(kernel, kernel, inputs)
+            kernel.get_profiler().assert_allclose(
+                self.ref_prog, inputs, self.atol, self.rtol, self.max_mismatched_ratio
+            )
 
-    def time(self, kernel: JITKernel, function: Callable[..., Any], inputs: Sequence[Any]) -> float:
-        if kernel.device.type == "cpu":
+    def time(self, function: Callable[..., Any], inputs: Sequence[Any]) -> float:
+        """In the emulator it is not a number."""
+        if is_emulating():
             return math.nan
-        settings = {"warmup": self.warmup, "rep": self.rep, "return_mode": "median"}
-        return kernel.get_profiler().do_bench(function, copies(inputs), **settings)
+        return do_bench(functools.partial(function, *copies(inputs)), self.warmup, self.rep, "median")
 
 
-def _tune(
-    make: Callable[..., JITKernel], configs: Sequence[Mapping[str, Any]], trials: Trials, place: str
-) -> JITKernel:
-    """A configuration that does not compile, or whose result is wrong, is passed over."""
-    failures: list[str] = []
-    candidates: list[tuple[Mapping[str, Any], JITKernel, Sequence[Any]]] = []
-    supplied: dict[str, Sequence[Any]] = {}  # Configurations with the same parameters share their inputs.
+class _Contest:
+    """Among configurations. One that does not compile, or whose result is wrong, is passed over."""
+
+    def __init__(self, make: Callable[..., JITKernel], configs: Sequence[Config], trials: Trials) -> None:
+        self._trials = trials
+        self._failures: list[str] = []
+        self._entries: list[tuple[Config, JITKernel, Sequence[Any]]] = []
+        supplied: dict[str, Sequence[Any]] = {}  # Kernels with the same parameters share their inputs.
+        for config in configs:
+            with self._attempting(config):
+                kernel = make(**config)
+                parameters = repr([(getattr(each, "shape", None), each.dtype) for each in kernel.inputs])
+                if parameters not in supplied:
+                    supplied[parameters] = trials.inputs_for(kernel)
+                self._entries.append((config, kernel, supplied[parameters]))
 
     @contextmanager
-    def attempting(config: Mapping[str, Any]) -> Iterator[None]:
+    def _attempting(self, config: Config) -> Iterator[None]:
         try:
             yield
         except (UserError, AssertionError) as error:
-            failures.append(f"{dict(config)}: {error}")
+            self._failures.append(f"{dict(config)}: {error}")
 
-    for config in configs:
-        with attempting(config):
-            kernel = make(**config)
-            parameters = repr([(getattr(each, "shape", None), each.dtype) for each in kernel.inputs])
-            if parameters not in supplied:
-                supplied[parameters] = trials.inputs_for(kernel)
-            candidates.append((config, kernel, supplied[parameters]))
+    def _finishers(self) -> Iterator[tuple[JITKernel, Sequence[Any]]]:
+        for config, kernel, inputs in self._entries:
+            with self._attempting(config):
+                kernel.get_kernel_source(*inputs)
+                self._trials.check(kernel, inputs)
+                tuned = copy.copy(kernel)
+                tuned.config, tuned.latency = dict(config), self._trials.time(kernel, inputs)
+                yield tuned, inputs
 
-    best: JITKernel | None = None
-    with ThreadPoolExecutor() as pool:
-        # NVRTC works on all at once, and has ended before any is timed. The emulator takes the first that works.
-        on_gpu = bool(candidates) and candidates[0][1].device.type != "cpu"
-        for _, kernel, inputs in candidates if on_gpu else ():
-            pool.submit(kernel.get_binaries, *inputs)
-    for config, kernel, inputs in candidates:
-        with attempting(config):
-            kernel.get_kernel_source(*inputs)
-            latency = trials.latency(kernel, inputs)
-            if best is None or latency < (best.latency or 0):
-                best, best_inputs = copy.copy(kernel), inputs
-                best.config, best.latency = dict(config), latency
-        if best and not on_gpu:
-            break
-    if best is None:
-        raise UserError(
-            "\n".join([f"{place}: none of the {len(configs)} configurations works.", *failures[:5]])
+    def winner(self, place: str) -> JITKernel:
+        if is_emulating():
+            best = next(self._finishers(), None)
+        else:
+            with ThreadPoolExecutor() as pool:  # NVRTC works on all at once, and ends before any is timed.
+                for _, kernel, inputs in self._entries:
+                    pool.submit(kernel.get_binaries, *inputs)
+            best = min(self._finishers(), key=lambda each: each[0].latency or 0, default=None)
+        if best is None:
+            summary = f"{place}: none of the {len(self._failures)} configurations works."
+            raise UserError("\n".join([summary, *self._failures[:5]]))
+        kernel, inputs = best
+        kernel.ref_latency = (
+            self._trials.time(self._trials.ref_prog, inputs) if self._trials.ref_prog else None
         )
-    best.ref_latency = trials.ref_prog and trials.time(best, trials.ref_prog, best_inputs)
-    return best
+        return kernel
+
+
+def _outside_any_trace(work: Callable[[], JITKernel]) -> JITKernel:
+    """A tracer's fake tensors are its own thread's."""
+    if not torch.compiler.is_compiling():
+        return work()
+    choose_gpu = (
+        None if is_emulating() else functools.partial(torch.cuda.set_device, torch.cuda.current_device())
+    )
+    with ThreadPoolExecutor(1, initializer=choose_gpu) as pool:
+        return pool.submit(copy_context().run, work).result()
 
 
 class _Tuned(Specializer):
     def __init__(self, inner: Specializer, configs: Any, trials: Trials) -> None:
         super().__init__(inner.function, inner.settings)
-        self._inner, self._configs, self._trials = (
-            inner,
-            configs if callable(configs) else list(configs),
-            trials,
-        )
+        self._inner, self._trials = inner, trials
+        self._configs = configs if callable(configs) else list(configs)
         self._winners: dict[Hashable, JITKernel] = {}
 
     def _choices(self, args: Any, kwargs: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -150,43 +165,51 @@ class _Tuned(Specializer):
             raise UserError(f"{self.place}: a configuration sets {name!r}, which is not a parameter.")
         return list({frozen(choice): choice for choice in choices}.values())
 
-    @outside_dynamo
-    def _winner(self, args: Any, kwargs: Mapping[str, Any], inputs: Sequence[Any] | None) -> JITKernel:
-        key = frozen((args, kwargs))
-        if key not in self._winners:
-            make, choices = (
-                functools.partial(self._inner.compile, *args, **kwargs),
-                self._choices(args, kwargs),
-            )
-            trials = self._trials if inputs is None else replace(self._trials, supply_prog=lambda _: inputs)
-            self._winners[key] = make() if choices == [{}] else _tune(make, choices, trials, self.place)
-        return self._winners[key]
+    def _winner(
+        self, key: Hashable, args: Any, kwargs: Mapping[str, Any], inputs: Sequence[Any] | None
+    ) -> JITKernel:
+        if key in self._winners:
+            return self._winners[key]
+        make = functools.partial(self._inner.compile, *args, **kwargs)
+        choices = self._choices(args, kwargs)
+        if choices == [{}]:
+            return self._winners.setdefault(key, make())
+        trials = self._trials if inputs is None else replace(self._trials, supply_prog=lambda _: inputs)
+        winner = _outside_any_trace(lambda: _Contest(make, choices, trials).winner(self.place))
+        return self._winners.setdefault(key, winner)
 
+    @outside_dynamo
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
-        return self._winner(args, kwargs, _inputs.get())
+        return self._winner(frozen((args, kwargs)), args, kwargs, _inputs.get())
 
 
 class _TunedDirect(_Tuned):
-    """It is timed on copies of the first call's arguments."""
+    """It is timed on copies of the first call's arguments. Calls that differ only in dynamic sizes share the choice."""
 
     _inner: DirectFunction
 
+    @outside_dynamo
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
-        given = self._inner.named(args, kwargs)
-        inputs = [given[name] for name in self._inner.runtime_names if given.get(name) is not None]
-        return self._winner((), self._inner.described(given), inputs or _inputs.get())
+        inner, given = self._inner, self._inner.named(args, kwargs)
+        described = inner.described(given)
+        if (winner := self._winners.get(key := frozen(described))) is not None:
+            return winner
+        inputs = [given[name] for name in inner.runtime_names if given.get(name) is not None]
+        are_real = bool(inputs) and not any(
+            tracing.is_watched(each) or type(each) is tuple for each in inputs
+        )
+        shared_key = "masked", frozen(inner.masked(described, inner.origins(**described)))
+        winner = self._winner(shared_key, (), given, inputs if are_real else _inputs.get())
+        return self._winners.setdefault(key, winner)
 
     def for_dynamo(self, *args: Any, **kwargs: Any) -> Any:
-        return tuple((self._winner((), kwargs, _inputs.get()).config or {}).items())
+        return tuple((self.compile(**kwargs).config or {}).items())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self._inner.named(args, kwargs)
-        config = (
-            self.traced("for_dynamo", (), self._inner.described(given))
-            if is_dynamo_compiling() and is_constant(self._inner.described(given))
-            else self.compile(**given).config
-        )
-        return self._inner(**given, **dict(config or ()))
+        if is_dynamo_compiling() and is_constant(described := self._inner.described(given)):
+            return self._inner(**given, **dict(self.traced("for_dynamo", (), described)))
+        return self._inner(**given, **(self.compile(**given).config or {}))
 
 
 def _tuned(function: Any, configs: Any, trials: Trials, **settings: Any) -> _Tuned:

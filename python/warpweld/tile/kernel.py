@@ -75,18 +75,13 @@ class Settings:
 
 def default_ordinal() -> int:
     """Where a call runs that has no tensor to tell."""
-    return (
-        torch.cuda.current_device()
-        if torch.cuda.is_available() and not host.emulator_is_chosen()
-        else _CPU_ORDINAL
-    )
+    return _CPU_ORDINAL if host.is_emulating() else torch.cuda.current_device()
 
 
 def _admit_cpu() -> bool:
-    is_admitted = default_ordinal() == _CPU_ORDINAL
-    if is_admitted:
+    if host.is_emulating():
         host.announce_emulator()
-    return is_admitted
+    return host.is_emulating()
 
 
 @functools.cache

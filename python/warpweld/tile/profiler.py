@@ -63,7 +63,7 @@ def do_bench(
     fn: Callable[[], object], warmup: float = 25, rep: float = 100, return_mode: str = "mean", **_: Any
 ) -> float:
     """Milliseconds on the GPU, from a cold L2 cache. It warms up for `warmup` milliseconds and measures for `rep`."""
-    if host.emulator_is_chosen() or not torch.cuda.is_available():
+    if host.is_emulating():
         raise UserError("timing needs a GPU. A time in the emulator says nothing about one.")
     fn()
     turn = statistics.median(timing.times(fn, 3)) / 1e3 + 0.1  # Clearing the cache takes time too.

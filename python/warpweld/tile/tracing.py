@@ -123,7 +123,8 @@ def _take_apart(key: str, tensors: list[Tensor], integers: list[Any], reals: lis
     storages = dict.fromkeys(each.untyped_storage() for each in targets)
     groups = [[each for each in tensors if each.untyped_storage() is storage] for storage in storages]
     written = [*map(_holder, groups), *outputs]
-    read, places, views = [], [], []
+    read, places = [], []
+    views: list[Any] = []
     for tensor in tensors:
         if tensor.untyped_storage() not in storages:
             read.append(tensor)
