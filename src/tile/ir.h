@@ -132,25 +132,25 @@ struct For {
   Term begin, end, step;  // As Python's range, but that a step which is not constant must be positive.
   LoopKind kind = LoopKind::Serial;
   int stages = 0;  // Pipelined: how many copies of each loaded tile there are.
-  Block body = {};
+  Block body;
 };
 
 // Independent iterations, shared among the block's threads.
 struct Parallel {
   std::vector<VariableId> counters;
   std::vector<Term> extents;
-  Block body = {};
+  Block body;
   std::shared_ptr<const Layout> layout = {};  // Inferred, if the iterations must run where a fragment lies.
 };
 
 struct If {
   Term condition;
-  Block then = {}, otherwise = {};
+  Block then, otherwise;
 };
 
 struct While {
   Term condition;
-  Block body = {};
+  Block body;
 };
 
 struct Break {};
@@ -289,7 +289,7 @@ struct Function {
   std::vector<Term> grid = {};  // One to three extents, of constants and Sizes.
   std::array<int, 3> threads = {128, 1, 1};
   BlockOrder order = {};
-  Block body = {};
+  Block body;
   int resident_blocks = 0;  // Unless 0, registers are limited so that a multiprocessor can hold this many.
   bool fast_math = false;   // Allows approximate exponentials and quotients, and fused multiply-adds.
 

@@ -144,7 +144,7 @@ Expr slot_of(const Layout& layout, std::span<const Expr> coordinates) {
     slot += coordinates[digit.axis] / digit.weight % digit.base * unit;
     unit *= digit.base;
   }
-  return slot;
+  return substitute(slot, [](const Variable&) { return std::nullopt; });  // Rejoins a counter's digits.
 }
 
 Expr holds_first_copy(const Layout& layout, const Expr& thread) {

@@ -59,7 +59,10 @@ class RunFinder {
     const BufferId buffer = buffer_of(term);
     const bool follows_store =
         std::ranges::any_of(stored_, [&](BufferId other) { return draft_.may_overlap(buffer, other); });
-    if (follows_store || (context.repeats && draft_.may_change(buffer, body_))) reread_.push_back(buffer);
+    const bool stays =
+        std::ranges::none_of(term->operands, [&](const Term& index) { return reads(index, counter_); });
+    if (follows_store || ((context.repeats || stays) && draft_.may_change(buffer, body_)))
+      reread_.push_back(buffer);
     // What the program might not load is loaded only if that cannot go wrong.
     const bool is_harmless =
         draft_.is_read_only(buffer) && std::ranges::all_of(term->operands, [&](const Term& index) {

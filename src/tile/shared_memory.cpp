@@ -4,6 +4,7 @@
 
 #include "base/integers.h"
 #include "base/text.h"
+#include "tile/divergence.h"
 #include "tile/passes.h"
 #include "tile/runs.h"
 #include "tile/transfers.h"
@@ -79,19 +80,23 @@ SharedLayout lay_out(const Draft& draft, BufferId id, const Demands& demands) {
   return layout;
 }
 
-// From a buffer's first use to its last, counted in the function's outermost statements.
+// From a buffer's first use to its last, counted in statements. All of a loop is one, and so is a branch in
+// which no barrier can stand.
 using Lifetimes = std::map<BufferId, std::pair<int, int>>;
 
-Lifetimes find_lifetimes(const Draft& draft) {
-  Lifetimes lifetimes;
-  for (int time = 0; const Statement& statement : draft.function.body) {
-    for (const Access& access : accesses(alone(statement))) {
+void find_lifetimes(const Draft& draft, const Divergence& divergence, const Block& block, int& time,
+                    Lifetimes& lifetimes) {
+  for (const Statement& statement : block) {
+    ++time;
+    const bool is_entered = is<If>(statement) && !divergence.splits(statement);
+    for (const Access& access : is_entered ? own_accesses(statement) : accesses(alone(statement))) {
       if (draft[access.buffer].scope == Scope::Shared)
         lifetimes.try_emplace(access.buffer, time, time).first->second.second = time;
     }
-    ++time;
+    if (!is_entered) continue;
+    for (const Block* inner : blocks_of(statement))
+      find_lifetimes(draft, divergence, *inner, time, lifetimes);
   }
-  return lifetimes;
 }
 
 [[noreturn]] void refuse(const Draft& draft, const std::vector<BufferId>& by_size, std::int64_t bytes) {
@@ -110,7 +115,9 @@ Lifetimes find_lifetimes(const Draft& draft) {
 
 void place_shared_buffers(Draft& draft) {
   const Demands demands = find_demands(draft);
-  const Lifetimes lifetimes = find_lifetimes(draft);
+  Lifetimes lifetimes;
+  int time = 0;
+  find_lifetimes(draft, Divergence(draft.function), draft.function.body, time, lifetimes);
   std::vector<BufferId> by_size;
   for (const auto& [id, lifetime] : lifetimes) {
     draft.shared.emplace(id, lay_out(draft, id, demands));

@@ -17,15 +17,15 @@ constexpr DeviceName pack_type{"pack.cuh", "Pack"};
 constexpr DeviceName load_pack{"pack.cuh", "load"};
 constexpr DeviceName store_pack{"pack.cuh", "store"};
 constexpr DeviceName pack{"pack.cuh", "pack"};
-constexpr DeviceName all_lanes{"pack.cuh", "all_lanes"};
+constexpr DeviceName load_exactly{"pack.cuh", "load_exactly"};
 constexpr DeviceName lanes_between{"pack.cuh", "lanes_between"};
 
 constexpr int most_early_words = 64;     // Of the loads that are issued before the first step.
-constexpr int steps_per_round = 4;       // Of a loop that is too long to unroll.
+constexpr int steps_per_batch = 4;       // Of a loop that is too long to unroll.
 constexpr int most_steps_at_once = 8;    // Of a loop without fragments.
 constexpr int most_slots_at_once = 512;  // Far more than there are registers.
 
-// One thread's share, or one round of it.
+// One thread's share, or one batch of it.
 struct Sweep {
   const Block& body;
   std::span<const VariableId> counters;
@@ -90,12 +90,21 @@ class SweepEmitter {
                     b_.use(pack_type, type_of(dtype_of(run)), run.width), std::move(extents), braces());
   }
 
+  // Those of an access that starts at `point`, inside the buffer.
+  Value existing_lanes(const Run& run, std::span<const Expr> point) {
+    const Value left = b_.integer(e_.draft[run.buffer].shape[run.axis] - point[run.axis]);
+    return b_.function(lanes_between, run.width, b_.index_type())({word("0"), left});
+  }
+
   void load(const Run& run, const Value& packs) {
     for_each_piece(run, [&](const Value& piece) {
       b_.when(e_.is_inside(run.buffer, run.indices), [&] {
+        const std::vector<Expr> point = e_.bound(run.indices);
+        const Value base = e_.buffers.at(run.buffer), offset = e_.offset(run.buffer, point);
         b_.assign(packs[piece],
-                  b_.function(load_pack, run.width, "From::Plain")(
-                      {e_.buffers.at(run.buffer), e_.offset(run.buffer, e_.bound(run.indices))}));
+                  is_ragged(run)
+                      ? b_.function(load_exactly, run.width)({base, offset, existing_lanes(run, point)})
+                      : b_.function(load_pack, run.width, "From::Plain")({base, offset}));
       });
     });
   }
@@ -111,18 +120,21 @@ class SweepEmitter {
     });
   }
 
+  // `masks` has the lanes that the body stored, unless it stores all.
   void store(const Run& run, const std::function<Value(const Value&)>& packed,
-             const std::function<Value(const Value&)>& written) {
+             const std::optional<Value>& masks = {}) {
     for_each_piece(run, [&](const Value& piece) {
       b_.when(e_.changes_memory * e_.is_inside(run.buffer, run.indices), [&] {
         const std::vector<Expr> point = e_.bound(run.indices);
-        Value mask = written(piece);
+        std::vector<Value> arguments = {e_.buffers.at(run.buffer), e_.offset(run.buffer, point),
+                                        packed(piece)};
         if (is_ragged(run)) {
-          const Value left = b_.integer(e_.draft[run.buffer].shape[run.axis] - point[run.axis]);
-          mask = infix(mask, "&", b_.function(lanes_between, run.width, b_.index_type())({word("0"), left}));
+          arguments.push_back(masks ? infix((*masks)[piece], "&", existing_lanes(run, point))
+                                    : existing_lanes(run, point));
+        } else if (masks) {
+          arguments.push_back((*masks)[piece]);
         }
-        b_.evaluate(b_.function(store_pack)(
-            {e_.buffers.at(run.buffer), e_.offset(run.buffer, point), packed(piece), mask}));
+        b_.evaluate(b_.function(store_pack)(std::move(arguments)));
       });
     });
   }
@@ -134,13 +146,31 @@ class SweepEmitter {
     if (to.store == nullptr || to.store != as<Store>(sweep_.body.front()) ||
         to.store->value->kind != TermKind::Load || buffer_of(to.store->value) != from.buffer ||
         e_.indices.of(to.store->value->operands) != from.indices || dtype_of(from) != dtype_of(to) ||
-        from.width != to.width || is_ragged(from)) {
+        from.width != to.width) {
       return false;
     }
-    store(
-        to, [&](const Value& piece) { return packs_.at(&from)[piece]; },
-        [&](const Value&) { return b_.function(all_lanes, to.width); });
+    store(to, [&](const Value& piece) { return packs_.at(&from)[piece]; });
     return true;
+  }
+
+  // Where the body leaves what a run stores.
+  struct Outbox {
+    const Run* run;
+    Value values;
+    std::optional<Value> masks = {};
+  };
+
+  Outbox defer(const Run& run, const Value& piece, const Value& place) {
+    Outbox outbox{
+        &run, b_.array("stored", type_of(computed_as(dtype_of(run))), {pieces(run), run.width}, braces())};
+    if (std::ranges::none_of(sweep_.body, [&](const Statement& s) { return as<Store>(s) == run.store; }))
+      outbox.masks = b_.array("written", "u32", {pieces(run)}, braces());
+    e_.deferred[run.store] = [this, outbox, piece, place](const Value& value) {
+      b_.assign(outbox.values[piece][place], value);
+      if (outbox.masks)
+        b_.assign((*outbox.masks)[piece], infix((*outbox.masks)[piece], "|", infix(word("1u"), "<<", place)));
+    };
+    return outbox;
   }
 
   void emit_step() {
@@ -153,39 +183,22 @@ class SweepEmitter {
     const Expr lane = b_.counter("lane", sweep_.lanes);
     go_to(lane);
     const auto outer_loaded = e_.loaded;
-    auto loaded = e_.loaded;
-    std::map<const Run*, std::pair<Value, Value>> results;
+    std::vector<Outbox> outboxes;
     for (const Run& run : runs_) {
       const Value piece = b_.integer(lane / run.width), place = b_.integer(lane % run.width);
-      if (run.store == nullptr) {
-        const Value value = packs_.at(&run)[piece][place];
-        const Value zero = literal(std::int64_t{0}, dtype_of(run));
-        loaded.insert_or_assign({run.buffer, run.indices},
-                                is_ragged(run)
-                                    ? select(b_.condition(e_.is_inside(run.buffer, run.indices)), value, zero)
-                                    : value);
-        continue;
+      if (run.store != nullptr) {
+        outboxes.push_back(defer(run, piece, place));
+      } else {
+        e_.loaded.insert_or_assign({run.buffer, run.indices}, packs_.at(&run)[piece][place]);
       }
-      const Value values =
-          b_.array("stored", type_of(computed_as(dtype_of(run))), {pieces(run), run.width}, braces());
-      const Value masks = b_.array("written", "u32", {pieces(run)}, braces());
-      results.emplace(&run, std::pair(values, masks));
-      e_.deferred[run.store] = [this, values, masks, piece, place](const Value& value) {
-        b_.assign(values[piece][place], value);
-        b_.assign(masks[piece], infix(masks[piece], "|", infix(word("1u"), "<<", place)));
-      };
     }
-    e_.loaded = std::move(loaded);
     b_.unroll(lane, [&] { emit_block(e_, sweep_.body); });
     e_.loaded = outer_loaded;
 
-    for (const auto& [run, result] : results) {
-      const auto& [values, masks] = result;
-      const Value packer = b_.function(pack, type_of(dtype_of(*run)));
-      store(
-          *run, [&, all = values](const Value& piece) { return packer({all[piece]}); },
-          [all = masks](const Value& piece) { return all[piece]; });
-      e_.deferred.erase(run->store);
+    for (const Outbox& outbox : outboxes) {
+      const Value packer = b_.function(pack, type_of(dtype_of(*outbox.run)));
+      store(*outbox.run, [&](const Value& piece) { return packer({outbox.values[piece]}); }, outbox.masks);
+      e_.deferred.erase(outbox.run->store);
     }
   }
 
@@ -218,10 +231,10 @@ void emit_in_rotation(Emitter& e, const Parallel& loop) {
   const std::int64_t steps = fixed_highest(ceil_div(groups, threads)).value_or(most_steps_at_once + 1);
   const int at_once = contains<For, While>(loop.body) ? 1
                       : steps <= most_steps_at_once   ? static_cast<int>(steps)
-                                                      : steps_per_round;
-  e.b.loop("batch", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& round) {
+                                                      : steps_per_batch;
+  e.b.loop("batch", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& batch) {
     const Expr step = e.b.counter("step", at_once),
-               group = (round * at_once + step) * threads + e.b.thread_index();
+               group = (batch * at_once + step) * threads + e.b.thread_index();
     const Sweep sweep{loop.body,  loop.counters,
                       grain.axis, lanes,
                       step,       point_of_group(group, extents, grain.axis, lanes),
@@ -251,8 +264,8 @@ void emit_in_layout(Emitter& e, const Parallel& loop, const Layout& layout) {
   });
   e.changes_memory = all_copies_run ? is_first : 1;
   e.b.when(all_copies_run ? 1 : is_first, [&] {
-    e.b.loop("batch", 0, steps / at_once, 1, [&](const Expr& round) {
-      const Expr step = e.b.counter("step", at_once), slot = (round * at_once + step) * lanes;
+    e.b.loop("batch", 0, steps / at_once, 1, [&](const Expr& batch) {
+      const Expr step = e.b.counter("step", at_once), slot = (batch * at_once + step) * lanes;
       Sweep sweep{loop.body,
                   loop.counters,
                   fast_axis,
