@@ -6,7 +6,7 @@ from warpweld import tile as T
 
 
 @T.jit(out_idx=-1)
-def vector_sum(block=2048, threads=256, dtype="float32"):
+def vector_sum(block=1024, threads=256, dtype="float32"):
     n = T.dynamic("n")
 
     @T.prim_func

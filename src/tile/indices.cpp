@@ -11,11 +11,14 @@ namespace {
 // Larger factors are those of hash functions, whose products wrap.
 constexpr std::int64_t greatest_plain_factor = 1 << 24;
 
-bool may_wrap(const Expr& e) {
-  if (const auto most = fixed_highest(e), negated = fixed_highest(-e); most && negated)
-    return std::max(*most, *negated - 1) > std::numeric_limits<std::int32_t>::max();
-  return std::ranges::any_of(
-      e.monomials(), [](const Monomial& m) { return std::abs(m.coefficient) > greatest_plain_factor; });
+bool may_wrap(const Expr& e, DType index_dtype) {
+  const auto most = fixed_highest(e), negated = fixed_highest(-e);
+  const bool is_bounded = most && negated;
+  if (is_bounded && std::max(*most, *negated - 1) <= std::numeric_limits<std::int32_t>::max()) return false;
+  return (is_bounded && index_dtype == DType::Int32) ||
+         std::ranges::any_of(e.monomials(), [](const Monomial& m) {
+           return std::abs(m.coefficient) > greatest_plain_factor;
+         });
 }
 
 }  // namespace
@@ -49,14 +52,15 @@ std::optional<Expr> Indices::exactly(const Term& term) const {
                                                                         : -1);
     return known == axes_.end() ? std::nullopt : std::optional(known->second);
   };
-  std::optional<Expr> value = as_expr(term, axis);
-  if (!value || draft_.index_dtype == DType::Int64) return value;
   const auto exceeds_indices = [&](const Term& part) {
+    if (part->dtype == DType::Int64)
+      return draft_.index_dtype == DType::Int32 && term->kind != TermKind::Constant;
     const bool grows =
         part->kind == TermKind::Apply && (part->op == ScalarOp::Mul || part->op == ScalarOp::ShiftLeft);
-    return part->dtype == DType::Int64 || (grows && may_wrap(as_expr(part, axis).value_or(0)));
+    return grows && may_wrap(as_expr(part, axis).value_or(0), draft_.index_dtype);
   };
-  return any_part(term, exceeds_indices) && !value->as_constant() ? std::nullopt : value;
+  const std::optional<Expr> value = as_expr(term, axis);
+  return !value || any_part(term, exceeds_indices) ? std::nullopt : value;
 }
 
 Expr Indices::of(const Term& term) {

@@ -326,6 +326,96 @@ def test_widened_accesses_keep_their_order_and_their_conditions(device):
         assert_equal(z, wanted + (wanted if overlap else 1))
 
 
+def test_loops_whose_extents_are_data(device):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((4, 50), "float32"), Lengths: T.Tensor((4,), "int64"), Y: T.Tensor((4, 64), "float32")
+    ):
+        with T.Kernel(4, threads=32) as b:
+            x, head = T.alloc_fragment((64,), "float32"), T.alloc_shared((64,), "float32")
+            length = Lengths[b]
+            T.fill(x, 9)
+            for i in T.Parallel(length):
+                x[i] = X[b, i]
+            for i in T.Parallel(T.min(length, 5)):
+                x[i] *= 2
+            T.copy(X[b, 0:length], head)
+            for i in T.serial(length - 1, 0, -3):
+                head[i] += 1
+            for i in T.Parallel(64):
+                Y[b, i] = x[i] + head[i]
+
+    x, lengths = whole_numbers(device, 4, 50), [0, 3, 50, -2]
+    wanted = torch.full((4, 64), 9.0, device=device)
+    for b, length in enumerate(lengths[:3]):
+        wanted[b, :length] = 2 * x[b, :length]
+        wanted[b, : min(length, 5)] += x[b, : min(length, 5)]
+        wanted[b, list(range(length - 1, 0, -3))] += 1
+    assert_equal(build(kernel)(x, torch.tensor(lengths, device=device)), wanted)
+
+
+def test_integers_wrap_even_where_they_look_like_indices(device):
+    n = T.symbolic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(T.ceildiv(n, 128)) as bx:
+            for i in T.Parallel(128):
+                at = bx * 128 + i
+                mixed = at * 1103515245 + 12345
+                Y[at] = X[mixed % 7] + (mixed >> 16) + T.if_then_else(mixed < 0, 1, 0)
+
+    x = whole_numbers(device, 300, dtype="int32")
+    mixed = torch.arange(300, dtype=torch.int32, device=device) * 1103515245 + 12345
+    assert_equal(build(kernel)(x), x[mixed % 7] + (mixed >> 16) + (mixed < 0))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", *map(thorough, ["bfloat16", "float16", "float64", "int16", "int64"])]
+)
+def test_atomics_of_each_kind(device, dtype):
+    @T.prim_func
+    def kernel(X: T.Tensor((96,), dtype), Y: T.Tensor((3, 3), dtype)):
+        with T.Kernel(2, threads=32) as bx:
+            sums = T.alloc_shared((3,), dtype)
+            T.clear(sums)
+            for i in T.Parallel(48):
+                T.atomic_add(sums[i % 3], X[bx * 48 + i])
+                T.atomic_max(Y[1, i % 3], X[bx * 48 + i])
+                T.atomic_min(Y[2, i % 3], X[bx * 48 + i])
+            T.atomic_add(Y[0, :], sums)
+
+    x = whole_numbers(device, 32, 3, dtype=dtype)
+    y = x.new_zeros(3, 3)
+    build(kernel, out_idx=None)(x.flatten(), y)
+    assert_equal(y, torch.stack([x.sum(0).to(x.dtype), x.amax(0), x.amin(0)]))
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(device):
+    m, n = T.symbolic("m"), T.symbolic("n")
+
+    @T.prim_func
+    def kernel(X: T.Tensor((m, n), "uint8"), Y: T.Tensor((m, n), "uint8")):
+        with T.Kernel(T.ceildiv(n, 256), T.ceildiv(m, 64)) as (bx, by):
+            x = T.alloc_shared((64, 256), "uint8")
+            T.copy(X[by * 64, bx * 256], x)
+            for i, j in T.Parallel(64, 256):
+                Y[by * 64 + i, bx * 256 + j] = x[i, j] + 1
+
+    x = torch.randint(200, (70001, 65552), dtype=torch.uint8, device=device)
+    assert torch.equal(build(kernel)(x), x + 1)
+
+
+@pytest.mark.host
+def test_a_bulk_copy_neither_sleeps_nor_reads_a_clock():
+    ptx = build(vector_sum()).get_binaries(arch="sm_90")[0].ptx
+    loads = ptx[ptx.index("elect.sync") : ptx.index("mbarrier.try_wait")]
+    assert [loads.count(word) for word in ("elect.sync", "expect_tx", "cp.async.bulk")] == [1, 1, 2]
+    assert "nanosleep" not in ptx
+    assert "globaltimer" not in ptx
+
+
 def test_tiles_that_are_not_used_together_share_memory(device):
     def kernel_with(keeps_first):
         @T.prim_func

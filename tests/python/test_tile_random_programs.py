@@ -158,7 +158,7 @@ class Program:
         lines += self.kernel + [
             f"T.copy({name}, Y[{self.result_box(i)}])" for i, name in enumerate(self.shapes)
         ]
-        argument = f"({SIDE}, {self.pitch})"
+        argument = self.pick([f"({SIDE}, {self.pitch})", "T.dynamic('m, n')", "T.dynamic('m, n', 'int64')"])
         return (
             "from warpweld import tile as T\n@T.prim_func\n"
             f"def kernel(X: T.Tensor({argument}, 'float32'), H: T.Tensor({argument}, 'float16'), "
