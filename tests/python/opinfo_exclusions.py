@@ -28,6 +28,14 @@ EXCLUSIONS = [
         "float.* cpu edges",
     ),
     Exclusion("eager on a CPU rounds once, and on a GPU after each step", "round.decimals.*", "float16 cpu"),
+    Exclusion(
+        "CUDA's hypot, unlike the CPU's, overflows at the largest float64", "hypot", "float64 cpu edges"
+    ),
+    Exclusion(
+        "only eager on a CPU interpolates bytes, in fixed point",
+        "nn.functional.*(bilinear|bicubic)",
+        "uint8 cpu",
+    ),
     Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
 ]
 

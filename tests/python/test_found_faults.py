@@ -100,3 +100,8 @@ def test_a_write_through_windows_leaves_the_other_elements(new, size, step, fall
 @pytest.mark.parametrize(("size", "step"), [(2, 3), (5, 2), (40, 1)])
 def test_the_gradient_of_windows(new, size, step):
     check(lambda x: x.unfold(1, size, step) * 2, new.normal(3, 50, 4), backward=True)
+
+
+def test_the_gradient_of_a_filling_value_counts_each_position_once(new):
+    arguments = new.normal(4, 5), new.of([0, 2, 2, 4], I64), new.normal()
+    check(lambda x, index, value: x.index_fill(1, index, value), *arguments, backward=True)

@@ -11,7 +11,7 @@ import torch
 from warpweld import _core
 from warpweld._core import Reducer
 from warpweld.lowering.indexing import advanced_index, placed, with_an_axis
-from warpweld.lowering.table import Operation, aten, lowers
+from warpweld.lowering.table import Operation, aten, composite, lowers
 from warpweld.lowering.value import (
     Graph,
     Operand,
@@ -124,6 +124,14 @@ def index_copy(op: Operation, x: Value, dim: int, index: Value, source: Value) -
 @lowers(aten.index_fill)
 def index_fill(op: Operation, x: Value, dim: int, index: Value, value: Operand) -> Value:
     return _put_along(op, x, dim, index, value, accumulate=False, wraps=True)
+
+
+@composite(aten.index_fill.int_Tensor)
+def fill_with_tensor(x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """PyTorch's gradient for `value` lists the distinct indices, and its tracer takes them to be one."""
+    shape = [size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)]
+    chosen = x.new_zeros(x.size(dim) if shape else 1, dtype=torch.bool).index_fill(0, index, True)
+    return torch.where(chosen.view(shape), value.to(x.dtype), x)
 
 
 def _along(x: Value, dim: int, indices: Value, shape: Shape) -> list[Size | Value]:

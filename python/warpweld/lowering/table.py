@@ -136,5 +136,5 @@ def decomposes(*overloads: Any) -> Callable[[Function], Function]:
 
 
 def composite(*overloads: Any) -> Callable[[Function], Function]:
-    """Plain PyTorch, traced below autocast and above autograd. May return NotImplemented."""
+    """Plain PyTorch, traced below autocast and above autograd. For a composite of PyTorch's, may return NotImplemented."""
     return _entry(COMPOSITES, overloads)

@@ -176,7 +176,8 @@ def replaced_composites(replacements: Mapping[Any, Callable[..., Any]]) -> Abstr
             result = replacement(*args, **kwargs)
             return original(*args, **kwargs) if result is NotImplemented else result
 
-        return dict.fromkeys({_COMPOSITE} | (op.py_kernels.keys() & {_Key.Autograd}), attempt)
+        has_own_gradient = _Key.Autograd in op.py_kernels or not op.has_kernel_for_dispatch_key(_COMPOSITE)
+        return dict.fromkeys([_COMPOSITE, _Key.Autograd] if has_own_gradient else [_COMPOSITE], attempt)
 
     return _with_python_kernels(
         {op: kernels_for(op, replacement) for op, replacement in replacements.items()}
