@@ -24,6 +24,10 @@ from harness import ARCHITECTURES, BF16, F16, F32, check, compile, counted, name
 from warpweld._testing import overrides
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def plain(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
@@ -39,10 +43,10 @@ def masked(q, k, v, mask):
 @pytest.mark.parametrize(
     ("size", "value_size", "dtype"),
     [
-        pytest.param(8, 8, F16, marks=pytest.mark.thorough),
+        slow(8, 8, F16),
         (40, 40, F16),
         (19, 67, BF16),
-        pytest.param(64, 64, BF16, marks=pytest.mark.thorough),
+        slow(64, 64, BF16),
         (128, 128, F16),
         (160, 160, F16),
     ],
@@ -138,7 +142,7 @@ def test_a_query_that_sees_nothing_gives_zeros_and_no_gradient(new):
     assert not of_queries[:, :, 3].any()
 
 
-@pytest.mark.parametrize(("keys", "backward"), [(150, True), (1100, False)])
+@pytest.mark.parametrize(("keys", "backward"), [(150, True), slow(1100, False)])
 def test_the_lowest_float_as_a_mask_hides_keys_unless_it_hides_all(new, keys, backward):
     """A row that it hides wholly has even weights, also in the backward pass and where keys are split."""
     mask = torch.zeros(20, keys, dtype=BF16, device=new.device)
@@ -196,6 +200,15 @@ def test_decoding_splits_the_keys(new, queries):
     )
 
 
+@pytest.mark.parametrize(
+    ("fn", "queries", "heads"), [slow(plain, 1100, 1), slow(causal, 600, 2), (causal, 150, 7)]
+)
+def test_the_gradients_of_few_keys_split_the_queries(new, fn, queries, heads):
+    args = operands(new, queries, 77, 16, value_size=8, batch=2, heads=heads, key_heads=1)
+    check_attention(fn, *args, backward=True)
+    assert "queries in" in attention_plans(fn, *args, backward=True)[-1]
+
+
 def test_operands_are_read_where_they_lie(new):
     def packed(qkv):
         return causal(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
@@ -234,7 +247,7 @@ def test_one_graph_serves_many_lengths(new):
         check_attention(causal, *operands(new, 203, 131, batch=3, heads=4), compiled=compiled, backward=True)
 
 
-@pytest.mark.parametrize("rate", [0.25, 0.5, pytest.param(0.9, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("rate", [0.25, slow(0.5), slow(0.9)])
 def test_dropout_drops_the_same_weights_in_both_passes(new, rate):
     """Values that are an identity matrix show the weights."""
     q, k, _ = operands(new, 150, 64, 64)
@@ -271,12 +284,7 @@ def deterministic():
     ("size", "plan"),
     [
         (40, 0),
-        (128, 0),
-        *(
-            pytest.param(size, plan, marks=pytest.mark.thorough)
-            for size in (64, 88, 104)
-            for plan in (0, 1, 2)
-        ),
+        *(slow(size, plan) for size in (64, 88, 104, 128) for plan in (0, 1, 2)),
     ],
 )
 def test_one_kernel_gives_the_gradients_of_two_unless_they_must_repeat(new, size, plan):
@@ -298,6 +306,7 @@ def test_one_kernel_gives_the_gradients_of_two_unless_they_must_repeat(new, size
     assert max(map(relative_error, joint, apart)) < 5e-4
 
 
+@pytest.mark.thorough
 def test_keys_past_the_last_add_nothing_to_the_gradient_of_the_queries(new):
     """Their products are 0, whose weight overflows if all real scores are far below that."""
 
@@ -319,7 +328,7 @@ def interleaved_before_transposing(x):
     return x.transpose(1, 2).repeat_interleave(3, dim=2).transpose(1, 2)
 
 
-@pytest.mark.parametrize("repeat", [expanded, interleaved_before_transposing], ids=name_of)
+@pytest.mark.parametrize("repeat", [expanded, slow(interleaved_before_transposing)], ids=name_of)
 def test_repeated_heads_are_read_as_groups(new, repeat):
     def attention(q, k, v):
         return F.scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
@@ -343,7 +352,7 @@ def changes_a_source(q, k, v):
     return plain(q, *repeated)
 
 
-@pytest.mark.parametrize("fn", [tiles_heads, changes_a_repeat, changes_a_source], ids=name_of)
+@pytest.mark.parametrize("fn", [slow(tiles_heads), changes_a_repeat, slow(changes_a_source)], ids=name_of)
 def test_repeated_heads_keep_their_meaning(new, fn):
     check(fn, *operands(new, 40, size=8, heads=6, key_heads=2), tolerance=1e-2)
 

@@ -196,7 +196,9 @@ def as_transformers_writes_it(q, k, v):
     return torch.matmul(F.dropout(weights.to(q.dtype), 0.1, training=False), v)
 
 
-@pytest.mark.parametrize("wrap", [compile, warpweld.jit], ids=["compile", "jit"])
+@pytest.mark.parametrize(
+    "wrap", [pytest.param(compile, marks=pytest.mark.thorough), warpweld.jit], ids=["compile", "jit"]
+)
 def test_written_out_attention_reads_repeated_heads_as_groups(new, wrap):
     fn, args = as_transformers_writes_it, operands(new, 40, size=8, heads=4, key_heads=2)
     check_attention(fn, *args, compiled=wrap(fn), backward=True, launches=3)
@@ -213,6 +215,7 @@ def in_a_checkpoint(q, k, v):
 
 
 @pytest.mark.parametrize("fn", [returns_weights, weights_without_gradient, in_a_checkpoint], ids=name_of)
+@pytest.mark.thorough
 def test_jit_keeps_the_meaning_of_attention_that_it_cannot_replace(new, fn):
     check_attention(fn, *operands(new, 20, size=8), compiled=warpweld.jit(fn), backward=True, slack=4)
 

@@ -24,8 +24,11 @@ struct BackwardSources {
 
 template <Config C>
 struct Gradients {
-  Rows<Element<C>> first;    // Of Q or K.
-  Rows<Element<C>> second;   // Of V, or of the biased scores if `stores_score_gradient`.
+  // Where columns are split, these are float32 workspaces whose batch axis counts the splits of each batch.
+  using Stored = Choose<C.splits_columns, float, Element<C>>;
+  Rows<Stored> first;   // Of Q or K.
+  Rows<Stored> second;  // Of V, or of the biased scores if `stores_score_gradient`.
+
   Statistics<C> statistics;  // The kernel for queries finds them, and leaves them for the other.
   const TensorMap* query_sums;
 };
@@ -72,7 +75,9 @@ class WgmmaBackward {
   // The heads of queries that a tile meets.
   __device__ __forceinline__ static Steps heads_of(const Problem& problem, const Tile& tile) {
     const int group = for_keys ? problem.group : 1;
-    return {tile.head * group, (tile.head + 1) * group};
+    const int first = tile.head * group;
+    if (!problem.splits_heads<C>()) return {first, first + group};
+    return {first + tile.split * group / problem.splits, first + (tile.split + 1) * group / problem.splits};
   }
 
   __device__ __forceinline__ explicit WgmmaBackward(SharedAddress shared)
@@ -253,14 +258,15 @@ class WgmmaBackward {
       }
     }
 
+    const int batch = C.splits_columns ? tile.batch * problem.splits + tile.split : tile.batch;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + lane() / 4 + 8 * r;
       const bool exists = row < problem.rows<C>();
-      store_row<C.head_size>(gradients.first.at(tile.batch, tile.head, row), exists ? C.head_size : 0,
-                             first_sums, r, problem.scale * gain);
+      store_row<C.head_size>(gradients.first.at(batch, tile.head, row), exists ? C.head_size : 0, first_sums,
+                             r, problem.scale * gain);
       if constexpr (for_keys) {
-        store_row<C.value_size>(gradients.second.at(tile.batch, tile.head, row), exists ? C.value_size : 0,
+        store_row<C.value_size>(gradients.second.at(batch, tile.head, row), exists ? C.value_size : 0,
                                 second_sums, r, gain);
       }
     }

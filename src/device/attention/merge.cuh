@@ -1,4 +1,4 @@
-// Merges the results of blocks that split the keys among them.
+// Merges the results of blocks that split the columns among them.
 #pragma once
 
 #include "attention/results.cuh"
@@ -31,6 +31,29 @@ __device__ __forceinline__ void merge_splits(const Problem& problem, const Resul
       narrow_pair<T>(low * factor, high * factor);
   if (results.log_sum_exp.data && threadIdx.x == 0)
     LogSumExp{base, __log2f(total) * ln_2}.store(results.log_sum_exp.at(batch, head, query));
+}
+
+// The same for the gradients of keys and values. A block for each key, and a thread for each pair of columns:
+// first those of the keys, then those of the values.
+template <int HeadSize, class T>
+__device__ __forceinline__ void sum_splits(const Problem& problem, const Rows<float>& key_parts,
+                                           const Rows<float>& value_parts, const Rows<T>& of_keys,
+                                           const Rows<T>& of_values) {
+  const int heads = problem.heads / problem.group, key = blockIdx.x % problem.keys;
+  const int head = blockIdx.x / problem.keys % heads, batch = blockIdx.x / problem.keys / heads;
+  const bool is_of_keys = threadIdx.x < HeadSize / 2;
+  const int pair = is_of_keys ? threadIdx.x : threadIdx.x - HeadSize / 2;
+
+  float low = 0, high = 0;
+#pragma unroll 8
+  for (int i = 0; i < problem.splits; ++i) {
+    const int part = batch * problem.splits + i;
+    const float* row = is_of_keys ? key_parts.at(part, head, key) : value_parts.at(part, head, key);
+    const float2 values = reinterpret_cast<const float2*>(row)[pair];
+    low += values.x, high += values.y;
+  }
+  T* row = is_of_keys ? of_keys.at(batch, head, key) : of_values.at(batch, head, key);
+  reinterpret_cast<u32*>(row)[pair] = narrow_pair<T>(low, high);
 }
 
 }  // namespace ww::attention

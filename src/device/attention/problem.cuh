@@ -34,7 +34,7 @@ struct Config {
   bool bias_is_one_row = false;                    // All queries share it.
   bool has_block_lists = false;
   int dropped_of_65536 = 0;
-  bool splits_keys = false;
+  bool splits_columns = false;
   bool stores_score_gradient = false;
 
   __device__ constexpr bool has_dropout() const { return dropped_of_65536 != 0; }
@@ -92,6 +92,12 @@ struct Problem {
   template <Config C>
   __device__ __forceinline__ int columns() const {
     return C.rows_are_keys ? queries : keys;
+  }
+
+  // Whether the splits of a tile of keys share out the heads of its group, rather than each head's queries.
+  template <Config C>
+  __device__ __forceinline__ bool splits_heads() const {
+    return C.splits_columns && C.rows_are_keys && group >= splits;
   }
 };
 

@@ -62,8 +62,8 @@ template <Config C, class T, int Count>
 __device__ __forceinline__ void store_results(const Results<T>& results, const Problem& problem,
                                               const Tile& tile, int first_row, const float (&o)[Count],
                                               const Softmax<C>& softmax, const float (&totals)[2]) {
-  const int batch = C.splits_keys ? tile.batch * problem.splits + tile.split : tile.batch;
-  const float blind = C.splits_keys ? 0 : problem.blind_result;
+  const int batch = C.splits_columns ? tile.batch * problem.splits + tile.split : tile.batch;
+  const float blind = C.splits_columns ? 0 : problem.blind_result;
   constexpr float gain = C.gain();
 #pragma unroll
   for (int r = 0; r < 2; ++r) {

@@ -16,7 +16,7 @@ struct Tile {
 template <Config C>
 __device__ __forceinline__ Tile nth_tile(const Problem& problem, u32 n) {
   const u32 heads = C.rows_are_keys ? problem.heads / problem.group : problem.heads;
-  const u32 splits = C.splits_keys ? problem.splits : 1;
+  const u32 splits = C.splits_columns ? problem.splits : 1;
   const u32 sheets = problem.batch * heads * splits, per_sheet = ceil_div(problem.rows<C>(), C.tile_rows);
 
   u32 id, sheet, rank;  // Rank 0 is a sheet's longest tile.
@@ -59,7 +59,7 @@ class DenseWalk {
     int end = columns_;
     if (C.limits_left) start_ = max(0, tile.first_row + band_.left) / 16 * 16;
     if (C.limits_right) end = min(end, tile.first_row + C.tile_rows + band_.right);
-    if (C.splits_keys) {
+    if (C.splits_columns && !problem.splits_heads<C>()) {
       const int share = ceil_div(steps_to(end), problem.splits) * C.tile_columns;
       start_ += tile.split * share;
       end = min(end, start_ + share);

@@ -14,6 +14,7 @@ constexpr DeviceName wgmma_forward{"attention/forward_wgmma.cuh", "attention::Wg
 constexpr DeviceName mma_forward{"attention/forward_mma.cuh", "attention::MmaForward"};
 constexpr DeviceName wgmma_backward{"attention/backward.cuh", "attention::WgmmaBackward"};
 constexpr DeviceName merge_splits{"attention/merge.cuh", "attention::merge_splits"};
+constexpr DeviceName sum_splits{"attention/merge.cuh", "attention::sum_splits"};
 constexpr DeviceName prepare_gradients{"attention/statistics.cuh", "attention::prepare_gradients"};
 constexpr DeviceName checked{"index.cuh", "checked"};
 
@@ -35,23 +36,20 @@ class Fields {
   std::vector<Value> items_;
 };
 
-// Where the blocks of a forward pass put their results.
-struct Results {
-  Placement values;
-  std::optional<Placement> log_sum_exp;
-};
+using Results = std::map<Result, Placement>;
 
 class Glue {
  public:
   Glue(const Work& work, const Tiling& tiling, int threads)
       : work_(work), tiling_(tiling), b_(DType::Int32, threads) {}
 
-  KernelSource pass(const Target& target, const std::vector<Buffer>& buffers, const Results* results,
+  KernelSource pass(const Target& target, const std::vector<Buffer>& buffers, const Results& results,
                     const std::function<BufferId()>& fault_flag) && {
+    const bool is_forward = work_.pass == Pass::Forward;
     const Value config = b_.variable("config", "constexpr attention::Config", this->config());
     const Value problem = this->problem();
     const EmittedRules emitted = emit_rules(b_, work_.scores, target, buffers);
-    const DeviceName skeleton = results == nullptr   ? wgmma_backward
+    const DeviceName skeleton = !is_forward          ? wgmma_backward
                                 : tiling_.uses_wgmma ? wgmma_forward
                                                      : mma_forward;
     const Type kernel = b_.use(skeleton, config.expression().text);
@@ -61,8 +59,8 @@ class Glue {
         word("static_assert")({infix(word(kernel + "::shared_bytes"), "==", word(concat(shared_bytes)))}));
     const Value sources =
         b_.constant("sources", kernel + "::Sources", tiling_.uses_wgmma ? mapped_sources() : plain_sources());
-    b_.evaluate(word(kernel + "::run")({sources, problem, emitted.rules,
-                                        results != nullptr ? forward_results(*results, true) : gradients()}));
+    b_.evaluate(word(kernel + "::run")(
+        {sources, problem, emitted.rules, is_forward ? forward_results(results, true) : gradients(results)}));
     if (emitted.faulted) {
       const Value flag = b_.parameter("fault", "int*", argument::Pointer{fault_flag(), true});
       b_.when(*emitted.faulted, [&] { b_.evaluate(word("atomicMax")({flag, word("1")})); });
@@ -85,11 +83,23 @@ class Glue {
     return std::move(b_).finish("attention_merge", {.blocks = {queries, 1, 1}}, 1);
   }
 
+  KernelSource sum(const Results& parts, const Results& whole) && {
+    std::vector<Value> arguments = {b_.constant("problem", "attention::Problem", sizes().value())};
+    for (const Results* results : {&parts, &whole}) {
+      for (const Result which : {Result::OfKeys, Result::OfValues})
+        arguments.push_back(rows("gradient", results->at(which), results == &whole));
+    }
+    b_.evaluate(b_.function(sum_splits, work_.head_size(), type_of(work_.dtype()))(std::move(arguments)));
+    const Shape& shape = whole.at(Result::OfKeys).shape;
+    const Expr keys = shape[batch_axis] * shape[head_axis] * work_.extent(key_axis);
+    return std::move(b_).finish("attention_merge", {.blocks = {keys, 1, 1}}, 1);
+  }
+
   KernelSource prepare() && {
     const Value config = b_.variable("config", "constexpr attention::Config", this->config());
     const Value problem = b_.constant("problem", "attention::Problem", sizes().value());
     b_.evaluate(b_.function(prepare_gradients, config.expression().text)(
-        {problem, statistics(), written("query_sums", Result::QuerySums)}));
+        {problem, statistics(), if_given("query_sums", work_.results, Result::QuerySums)}));
     const Expr blocks = work_.extent(batch_axis) * work_.extent(head_axis) *
                         ceil_div(work_.extent(query_axis), prepared_queries);
     return std::move(b_).finish("attention_statistics", {.blocks = {blocks, 1, 1}}, 1);
@@ -138,7 +148,7 @@ class Glue {
         .flag("bias_is_one_row", demands_of(work_).bias == Demands::Bias::OneRow)
         .flag("has_block_lists", has_lists())
         .set("dropped_of_65536", work_.op.dropped_of_65536)
-        .flag("splits_keys", tiling_.splits > 1)
+        .flag("splits_columns", tiling_.splits > 1)
         .flag("stores_score_gradient", work_.results.contains(Result::OfScores))
         .value();
   }
@@ -193,8 +203,8 @@ class Glue {
     return braces(std::move(members));
   }
 
-  Value written(std::string_view hint, Result which) {
-    return work_.results.contains(which) ? rows(hint, work_.results.at(which), true) : braces();
+  Value if_given(std::string_view hint, const Results& results, Result which, bool written = true) {
+    return results.contains(which) ? rows(hint, results.at(which), written) : braces();
   }
 
   Value map(std::string_view hint, const Placement& tensor, int box_rows, int box_columns, bool written) {
@@ -247,22 +257,21 @@ class Glue {
   }
 
   Value forward_results(const Results& results, bool written) {
-    const Type type = concat("attention::Results<", type_of(results.values.dtype), ">");
-    const Value values = rows("out", results.values, written);
+    const Placement& out = results.at(Result::Out);
     return b_.constant(
-        "results", type,
-        braces(
-            {values, results.log_sum_exp ? rows("log_sum_exp", *results.log_sum_exp, written) : braces()}));
+        "results", concat("attention::Results<", type_of(out.dtype), ">"),
+        braces({rows("out", out, written), if_given("log_sum_exp", results, Result::LogSumExp, written)}));
   }
 
-  Value gradients() {
+  Value gradients(const Results& results) {
     Fields fields;
     if (!work_.rows_are_keys()) {
-      fields.set("first", written("d_q", Result::OfQueries))
-          .set("second", written("d_scores", Result::OfScores));
+      fields.set("first", if_given("d_q", results, Result::OfQueries))
+          .set("second", if_given("d_scores", results, Result::OfScores));
       return fields.set("statistics", statistics()).value();
     }
-    fields.set("first", written("d_k", Result::OfKeys)).set("second", written("d_v", Result::OfValues));
+    fields.set("first", if_given("d_k", results, Result::OfKeys))
+        .set("second", if_given("d_v", results, Result::OfValues));
     if (work_.sums_queries())
       fields.set("query_sums",
                  map("query_sums", work_.results.at(Result::QuerySums), warp_rows, panel_columns / 2, true));
@@ -290,6 +299,18 @@ Placement workspace(std::vector<Buffer>& buffers, Buffer::Kind kind, DType dtype
   return {static_cast<BufferId>(buffers.size() - 1), dtype, shape, contiguous_strides(shape), 0};
 }
 
+// Where each split puts its part.
+Results split_results(const Work& work, int splits, std::vector<Buffer>& buffers) {
+  const Expr heads = work.extent(head_axis) / (work.rows_are_keys() ? work.group : 1);
+  const auto part = [&](int size) {
+    return workspace(buffers, Buffer::Kind::Allocated, DType::Float32,
+                     {work.extent(batch_axis) * splits, heads, work.rows(), size});
+  };
+  if (work.rows_are_keys())
+    return {{Result::OfKeys, part(work.head_size())}, {Result::OfValues, part(work.value_size())}};
+  return {{Result::Out, part(work.value_size())}, {Result::LogSumExp, part(2)}};
+}
+
 KernelSource report_fault(BufferId flag) {
   KernelBuilder b(DType::Int32, 1);
   const Value faulted = b.parameter("fault", "const int*", argument::Pointer{flag, false})[word("0")];
@@ -305,32 +326,17 @@ std::vector<KernelSource> lower(const Work& work, const Tiling& tiling, const Ta
   const auto fault_flag = [&] {
     return *(flag = workspace(buffers, Buffer::Kind::Zeroed, DType::Int32, {1}).buffer);
   };
-  const auto pass = [&](const Results* results) {
-    return Glue(work, tiling, tiling.threads()).pass(target, buffers, results, fault_flag);
-  };
+  const auto glue = [&](int threads) { return Glue(work, tiling, threads); };
 
   std::vector<KernelSource> kernels;
-  const auto whole = [&]() -> Results {
-    const auto found = work.results.find(Result::LogSumExp);
-    return {work.results.at(Result::Out),
-            found != work.results.end() ? std::optional(found->second) : std::nullopt};
-  };
-  if (work.pass != Pass::Forward) {
-    if (work.finds_statistics() && work.rows_are_keys())
-      kernels.push_back(Glue(work, tiling, 4 * prepared_queries).prepare());
-    kernels.push_back(pass(nullptr));
-  } else if (tiling.splits == 1) {
-    const Results results = whole();
-    kernels.push_back(pass(&results));
-  } else {
-    const auto part = [&](int size) {
-      const Shape shape = {work.extent(batch_axis) * tiling.splits, work.extent(head_axis),
-                           work.extent(query_axis), size};
-      return workspace(buffers, Buffer::Kind::Allocated, DType::Float32, shape);
-    };
-    const Results parts = {part(work.value_size()), part(2)};
-    kernels.push_back(pass(&parts));
-    kernels.push_back(Glue(work, tiling, work.value_size() / 2).merge(parts, whole()));
+  if (work.rows_are_keys() && work.finds_statistics())
+    kernels.push_back(glue(4 * prepared_queries).prepare());
+  const Results parts = tiling.splits == 1 ? work.results : split_results(work, tiling.splits, buffers);
+  kernels.push_back(glue(tiling.threads()).pass(target, buffers, parts, fault_flag));
+  if (tiling.splits > 1) {
+    kernels.push_back(work.rows_are_keys()
+                          ? glue((work.head_size() + work.value_size()) / 2).sum(parts, work.results)
+                          : glue(work.value_size() / 2).merge(parts, work.results));
   }
   if (flag) kernels.push_back(report_fault(*flag));
   return kernels;

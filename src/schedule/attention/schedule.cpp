@@ -22,7 +22,8 @@ std::string describe(const Work& work, const Tiling& tiling) {
       concat(tiling.rows, " x ", tiling.columns, " tiles")};
   if (tiling.uses_wgmma) parts.push_back(concat(tiling.stages, " stages"));
   if (tiling.rows_in_registers) parts.emplace_back("rows in registers");
-  if (tiling.splits > 1) parts.push_back(concat("keys in ", tiling.splits, " splits"));
+  if (tiling.splits > 1)
+    parts.push_back(concat(work.rows_are_keys() ? "queries" : "keys", " in ", tiling.splits, " splits"));
   if (scores.earliest || scores.latest) parts.emplace_back("band");
   if (work.op.block_queries != 0) parts.emplace_back("listed blocks");
   if (scores.bias) parts.emplace_back("bias tiles");

@@ -11,7 +11,7 @@ constexpr int warpgroup_rows = 64, warpgroup_threads = 128;
 constexpr int panel_columns = 64, panel_row_bytes = 128;
 constexpr int ring_barrier_bytes = 16;  // For each stage.
 constexpr int most_stages = 8;
-constexpr int least_split_keys = 512;
+constexpr int least_split_columns = 512;
 
 int divide_up(int n, int divisor) { return (n + divisor - 1) / divisor; }
 int tile_bytes(int rows, int columns) { return rows * panel_row_bytes * divide_up(columns, panel_columns); }
@@ -72,6 +72,7 @@ double efficiency(const Work& work, const Tiling& tiling) {
 struct Sizes {
   double sheets;  // Batches times heads.
   double rows, columns;
+  double passes = 1;  // Over the columns: a tile of keys meets all the heads of its group.
 };
 
 double stand_in(const Expr& size, std::initializer_list<std::int64_t> limits, Facts& facts) {
@@ -88,10 +89,11 @@ Expr count_sheets(const Work& work) {
 
 Sizes sizes_of(const Work& work, Facts& facts) {
   const double rows = stand_in(work.rows(), {64, 1024}, facts);
+  const double passes = work.rows_are_keys() ? stand_in(work.group, {1}, facts) : 1;
   if (rows > warpgroup_rows)
-    return {stand_in(count_sheets(work), {32}, facts), rows, stand_in(work.columns(), {1024}, facts)};
+    return {stand_in(count_sheets(work), {32}, facts), rows, stand_in(work.columns(), {1024}, facts), passes};
   return {stand_in(count_sheets(work), {8, 32, 64}, facts), rows,
-          stand_in(work.columns(), {512, 2048, 8192}, facts)};
+          stand_in(work.columns(), {512, 2048, 8192}, facts), passes};
 }
 
 // Whether some tiles of rows see many more columns than others.
@@ -116,14 +118,18 @@ class Chooser {
     } else if (is_uneven(work_)) {
       columns = std::min(columns, (columns + tiling.rows / 2.0 + tiling.columns) / 2);
     }
-    return rounds(tiling) * tiling.rows * (columns + start_columns) / efficiency(work_, tiling);
+    return rounds(tiling) * tiling.rows * (columns * sizes_.passes + start_columns) /
+           efficiency(work_, tiling);
   }
 
-  // Few queries on many keys would leave most multiprocessors idle.
+  // Few rows on many columns would leave most multiprocessors idle.
   int splits(const Tiling& tiling) const {
-    if (work_.pass != Pass::Forward || work_.op.block_queries != 0) return 1;
-    const double room = target_.device.multiprocessors * (tiling.uses_wgmma ? 1 : 2) / tiles(tiling);
-    return static_cast<int>(std::max(1.0, std::min(room, sizes_.columns / least_split_keys)));
+    if (work_.pass == Pass::QueryGradient || work_.op.block_queries != 0) return 1;
+    double room = target_.device.multiprocessors * (tiling.uses_wgmma ? 1 : 2) / tiles(tiling);
+    if (work_.rows_are_keys() && is_uneven(work_) && room > 1) room *= 2;  // Long tiles pair with short ones.
+    return static_cast<int>(
+        std::max(1.0, std::min({room, sizes_.columns * sizes_.passes / least_split_columns,
+                                sizes_.columns / tiling.columns})));
   }
 
   Order order(Tiling tiling) const {
@@ -238,7 +244,7 @@ bool prefers_one_kernel(const Work& work, const Target& target) {
       needed_registers(work, least) > matrix_registers(least) || !fit_stages(least, demands, target.device))
     return false;
   const ScoreRules& scores = work.scores;
-  Expr seen = min(work.rows(), work.columns());
+  Expr seen = is_uneven(work) ? min(work.rows(), work.columns()) : work.rows();
   if (scores.earliest && scores.latest) seen = min(seen, *scores.latest - *scores.earliest + 1);
   const bool are_costly = scores.change || work.op.dropped_of_65536 != 0;
   return target.facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));

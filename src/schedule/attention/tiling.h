@@ -28,7 +28,7 @@ struct Tiling {
   int stages = 1;
   bool rows_in_registers = false;
   Order order = Order::ByHead;
-  int splits = 1;  // Of the keys.
+  int splits = 1;  // Of the columns.
   int row_stages = 1;
 
   int threads() const;
