@@ -369,6 +369,8 @@ class tile:
 
     @staticmethod
     def symbol(id: int, lowest: int | None, /) -> Expr: ...
+    @staticmethod
+    def call_try_run_first(cls: type, /) -> None: ...
 
     class Term:
         dtype: DType

@@ -19,6 +19,7 @@ namespace {
 // What `warpweld.tile` does for a call.
 struct Callbacks {
   nb::tuple plain_types;     // Of the tensors that PyTorch need not see being used.
+  nb::object count_modes;    // () -> how many dispatch modes, such as a tracer's, must see each operator.
   nb::object admit_cpu;      // () -> whether CPU tensors may run in the emulator.
   nb::object default_place;  // () -> the ordinal for a call that has no inputs.
   nb::object warn;           // (message)
@@ -188,9 +189,10 @@ class TileKernel {
 
   const TileProgram& program() const { return program_; }
 
-  // NotImplemented unless there are as many arguments as there should be, and all tensors are plain ones.
+  // NotImplemented if the arguments are too many or too few, or if PyTorch must see the call.
   nb::object try_run(const nb::tuple& given) const {
-    if (given.size() != is_tensor_.size()) return nb::not_implemented();
+    if (given.size() != is_tensor_.size() || nb::bool_(callbacks_.count_modes()))
+      return nb::not_implemented();
     for (std::size_t i = 0; i < is_tensor_.size(); ++i) {
       if (is_tensor_[i] && !is_plain(given[i])) return nb::not_implemented();
     }
@@ -262,6 +264,22 @@ class TileKernel {
   Flavor flavor_;
 };
 
+// Dynamo can only trace a `__call__` that is written in Python, but entering one costs a tenth of a launch.
+// So the class keeps it, and the interpreter's own calls try the instance's `_try_run` first.
+void call_try_run_first(nb::type_object type) {
+  auto* const slots = reinterpret_cast<PyTypeObject*>(type.ptr());
+  static PyObject* const name = PyUnicode_InternFromString("_try_run");
+  static const ternaryfunc call_in_python = slots->tp_call;  // The same for every class that Python defines.
+  slots->tp_call = [](PyObject* self, PyObject* arguments, PyObject* keywords) {
+    if (keywords == nullptr || PyDict_GET_SIZE(keywords) == 0) {
+      PyObject* const result = PyObject_CallMethodOneArg(self, name, arguments);
+      if (result != Py_NotImplemented) return result;
+      Py_DECREF(result);
+    }
+    return call_in_python(self, arguments, keywords);
+  };
+}
+
 std::vector<bool> written_tensors(const TileKernel& kernel) {
   const TileContract& contract = kernel.program().contract();
   std::vector<bool> written(contract.definition().tensors.size());
@@ -280,8 +298,10 @@ auto symbol_sources(const TileKernel& kernel) {
 
 void bind_tile_kernel(nb::module_& module) {
   using Given = const std::optional<nb::tuple>&;
-  const nb::object tile = module.attr("tile");
-  nb::class_<Callbacks>(tile, "Callbacks").def(nb::init<nb::tuple, nb::object, nb::object, nb::object>());
+  auto tile = nb::borrow<nb::module_>(module.attr("tile"));
+  tile.def("call_try_run_first", call_try_run_first);
+  nb::class_<Callbacks>(tile, "Callbacks")
+      .def(nb::init<nb::tuple, nb::object, nb::object, nb::object, nb::object>());
 
   nb::class_<Binary>(tile, "Binary")
       .def_ro("ptx", &Binary::ptx)

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -27,6 +28,14 @@ struct Address {
 struct Map {
   Address address;
   TensorMapDescription description;
+
+  // Encoding costs a tenth of a launch, and calls often come with the address that the last one had.
+  struct Encoding {
+    std::mutex mutex;
+    void* address = nullptr;
+    TensorMap map;
+  };
+  std::shared_ptr<Encoding> last = std::make_shared<Encoding>();
 };
 
 using Argument = std::variant<Value, Address, Map, argument::HostScalar>;

@@ -57,13 +57,23 @@ void Launcher::fill_arguments(const bound::Launch& launch, std::span<const HostT
               return hold(word_of(scalars_[static_cast<std::size_t>(scalar.position)], scalar.dtype));
             },
             [&](const bound::Map& map) -> void* {
-              TensorMapDescription description = map.description;
-              description.address = reinterpret_cast<void*>(locate(map.address, buffers));
-              return &maps_.emplace_front(executor().encode(description));
+              return &maps_.emplace_front(encode(map, reinterpret_cast<void*>(locate(map.address, buffers))));
             },
         },
         launch.arguments[i]);
   }
+}
+
+TensorMap Launcher::encode(const bound::Map& map, void* address) const {
+  bound::Map::Encoding& last = *map.last;
+  const std::lock_guard lock(last.mutex);
+  if (last.address != address || address == nullptr) {
+    TensorMapDescription description = map.description;
+    description.address = address;
+    last.map = executor().encode(description);
+    last.address = address;
+  }
+  return last.map;
 }
 
 // The emulator holds the kernel to the buffers that it was given, and to writing only those that it declared.

@@ -1,8 +1,10 @@
 // Launches the kernels of one call.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <forward_list>
+#include <memory_resource>
 #include <span>
 #include <vector>
 
@@ -24,6 +26,7 @@ class Launcher {
 
  private:
   void fill_arguments(const bound::Launch& launch, std::span<const HostTensor> buffers);
+  TensorMap encode(const bound::Map& map, void* address) const;
   void emulate(const bound::Launch& launch, std::span<const HostTensor> buffers) const;
 
   const Binding& binding_;
@@ -31,9 +34,11 @@ class Launcher {
   Stream stream_;
 
   // The current launch's parameters, and the values of those that change from call to call.
-  std::vector<void*> parameters_;
-  std::vector<std::uint64_t> words_;
-  std::forward_list<TensorMap> maps_;
+  std::array<std::byte, 1024> stack_;  // A small call makes no use of the heap.
+  std::pmr::monotonic_buffer_resource arena_{stack_.data(), stack_.size()};
+  std::pmr::vector<void*> parameters_{&arena_};
+  std::pmr::vector<std::uint64_t> words_{&arena_};
+  std::pmr::forward_list<TensorMap> maps_{&arena_};
 };
 
 }  // namespace warpweld

@@ -45,12 +45,14 @@ void fill_key(const TileContract& contract, const TileCall& call, const Overlaps
   key.push_back(call.ordinal);
   for (const TensorView& input : call.inputs) {
     const auto address = reinterpret_cast<std::intptr_t>(input.data);
-    const std::array<std::int64_t, 4> form = {input.ordinal, static_cast<std::int64_t>(input.layout.dtype),
-                                              address == 0 ? -1 : address % vector_bytes,
-                                              std::ssize(input.layout.sizes)};
-    key.insert(key.end(), form.begin(), form.end());
-    key.insert(key.end(), input.layout.sizes.begin(), input.layout.sizes.end());
-    key.insert(key.end(), input.layout.strides.begin(), input.layout.strides.end());
+    key.push_back(input.ordinal);
+    key.push_back(static_cast<std::int64_t>(input.layout.dtype));
+    key.push_back(address == 0 ? -1 : address % vector_bytes);
+    key.push_back(std::ssize(input.layout.sizes));
+    for (std::size_t axis = 0; axis < input.layout.sizes.size(); ++axis) {
+      key.push_back(input.layout.sizes[axis]);
+      key.push_back(input.layout.strides[axis]);
+    }
   }
   for (std::size_t i = 0; i < call.scalars.size(); ++i) {
     if (contract.definition().scalars[i].symbol) key.push_back(std::get<std::int64_t>(call.scalars[i]));

@@ -56,6 +56,13 @@ def test_a_product_with_symbolic_rows_and_ragged_edges(new, settings):
     assert_same(matmul(T.symbolic("m"), 75, 88, **settings)(a, b), (a.float() @ b.float()).to(accum))
 
 
+def test_a_kernel_that_meets_other_tensors_of_the_same_shape_reads_those(new):
+    kernel = matmul(64, 64, 64)
+    first, second = new.whole(2, 64, 64, dtype=F16)
+    for a in (first, first, second, first):
+        assert_same(kernel(a, second), a.float() @ second.float())
+
+
 @thorough
 def test_a_product_split_along_k_adds_atomically(new):
     @T.prim_func

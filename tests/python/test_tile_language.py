@@ -215,7 +215,7 @@ def test_python_decides_what_it_can(new):
                         w * tap(i, shift) for shift, w in zip(range(-1, 2), weights.values(), strict=True)
                     )
                 else:
-                    y[i] = undefined  # noqa: F821
+                    y[i] = undefined
 
     x = new.normal(50)
     assert_same(

@@ -5,6 +5,7 @@ from collections import UserDict
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import warpweld
 from harness import assert_same, counted
@@ -183,6 +184,13 @@ def test_overlap_that_the_trace_did_not_see_is_still_honoured(new):
     compiled(new.normal(7), new.normal(7))
     memory = torch.zeros(8, device=new.device)
     assert compiled(memory[:-1], memory[1:]).item() == 7
+
+
+def test_any_tracer_sees_a_kernel_and_a_kernel_may_itself_be_compiled(new):
+    x, y = new.normal(7), new.normal(7)
+    traced = make_fx(lambda x: scale(x, 2.0, 1))(x)
+    assert_same(traced(y), scale(y, 2.0, 1))
+    assert_same(torch.compile(scale, backend="warpweld", fullgraph=True)(y, 2.0, 1), traced(y))
 
 
 def test_a_tile_kernel_is_no_fallback(new):

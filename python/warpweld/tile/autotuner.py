@@ -17,7 +17,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from warpweld.errors import UserError
-from warpweld.host import is_emulating, outside_dynamo
+from warpweld.host import count_dispatch_modes, is_emulating, outside_dynamo
 from warpweld.tile import tracing
 from warpweld.tile.direct import DirectFunction
 from warpweld.tile.factory import jit
@@ -138,7 +138,7 @@ class _Contest:
 
 def _outside_any_trace(work: Callable[[], JITKernel]) -> JITKernel:
     """A tracer's fake tensors are its own thread's."""
-    if not torch.compiler.is_compiling():
+    if not count_dispatch_modes():
         return work()
     choose_gpu = (
         None if is_emulating() else functools.partial(torch.cuda.set_device, torch.cuda.current_device())

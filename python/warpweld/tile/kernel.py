@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from warpweld import host
 from warpweld._core import tile as ir
@@ -87,7 +87,9 @@ def _admit_cpu() -> bool:
 @functools.cache
 def _callbacks() -> ir.Callbacks:
     warn = functools.partial(warn_caller, category=OverlapWarning)
-    return ir.Callbacks((torch.Tensor, torch.nn.Parameter), _admit_cpu, default_ordinal, warn)
+    return ir.Callbacks(
+        (torch.Tensor, torch.nn.Parameter), host.count_dispatch_modes, _admit_cpu, default_ordinal, warn
+    )
 
 
 def _outputs(function: PrimFunc, out_idx: Any) -> list[Argument]:
@@ -140,13 +142,11 @@ class JITKernel:
         self.handle = tracing.register(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        """Where `_try_run` can make a call, the interpreter does not come here."""
+        if is_dynamo_compiling():
             return tracing.call(self.handle, args, kwargs)
-        result = NotImplemented if kwargs else self._try_run(args)
-        if result is not NotImplemented:
-            return result
         args = self._in_order(args, kwargs)
-        if any(map(tracing.is_watched, args)):
+        if host.count_dispatch_modes() or any(map(tracing.is_watched, args)):
             return tracing.call(self.handle, args, {})
         return self.run(args)
 
@@ -234,6 +234,9 @@ class JITKernel:
 
     def __repr__(self) -> str:
         return f"<tile kernel {self.prim_func.name}({', '.join(self.names)})>"
+
+
+ir.call_try_run_first(JITKernel)
 
 
 @host.outside_dynamo
