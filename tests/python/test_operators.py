@@ -269,7 +269,7 @@ def test_a_view_as_another_dtype_keeps_the_bits(new):
     def fn(x):
         return x.view(I32) >> 23, (x.view(I32) & 0x7FFFFFFF).view(F32) + 1
 
-    check(fn, new.normal(70), exact=True, fallbacks=3)  # ATen makes the views, which copies nothing.
+    check(fn, new.normal(70), exact=True)
 
 
 @over(BF16, I64)
