@@ -241,6 +241,7 @@ struct Fetch {
   std::optional<VariableId> counter = {};  // The copies are those of the iteration in which this is...
   Term iteration = {};                     // ...this.
   bool follows_release = false;            // No barrier is needed to keep it from the stage's last readers.
+  Term wanted = {};  // If there is one and it is false in that iteration, the turn copies nothing.
 };
 
 // To the end of the enclosing block, `tiles` mean this turn's stage.
@@ -291,7 +292,7 @@ struct Function {
   BlockOrder order = {};
   Block body;
   int resident_blocks = 0;  // Unless 0, registers are limited so that a multiprocessor can hold this many.
-  bool fast_math = false;   // Allows approximate exponentials and quotients, and fused multiply-adds.
+  bool fast_math = false;   // Allows approximate exponentials and quotients, fused multiply-adds, and TF32.
 
   const Buffer& operator[](BufferId id) const { return buffers[index_of(id)]; }
   const Variable& operator[](VariableId id) const { return variables[index_of(id)]; }

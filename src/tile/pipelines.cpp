@@ -116,40 +116,52 @@ class Pipeline {
     block.push_back({std::move(action), statement_.location});
   }
 
-  bool can_start_early(std::size_t position) const {
-    const Copy& copy = *as<Copy>(loop_.body[position]);
-    const BufferId tile = copy.destination.buffer;
-    const Statements body = loop_.body;
+  // Whether a statement's own terms can be evaluated ahead of its iteration.
+  bool is_known_early(const Statement& statement) const {
     const auto changes = [&](const Term& part) {
-      if (part->kind == TermKind::Load) return draft_.may_change(buffer_of(part), body);
-      return part->kind == TermKind::Variable && any_statement(body, [&](const Statement& s) {
+      if (part->kind == TermKind::Load) return draft_.may_change(buffer_of(part), loop_.body);
+      return part->kind == TermKind::Variable && any_statement(loop_.body, [&](const Statement& s) {
                return (is<Let>(s) && as<Let>(s)->variable == variable_of(part)) ||
                       (is<Atomic>(s) && as<Atomic>(s)->previous == variable_of(part));
              });
     };
-    return is_whole(draft_.function, copy.destination) && !touches(body.first(position), tile) &&
-           !writes(body.subspan(position + 1), tile) &&
-           std::ranges::none_of(terms_of(body[position]),
-                                [&](const Term& term) { return any_part(term, changes); }) &&
-           !Leftover(draft_.function, loop_.counter, tile).is_used();
+    return std::ranges::none_of(terms_of(statement),
+                                [&](const Term& term) { return any_part(term, changes); });
+  }
+
+  bool can_start_early(Statements body, std::size_t position) const {
+    const Region& target = as<Copy>(body[position])->destination;
+    return is_whole(draft_.function, target) && !touches(body.first(position), target.buffer) &&
+           !writes(body.subspan(position + 1), target.buffer) && is_known_early(body[position]) &&
+           !Leftover(draft_.function, loop_.counter, target.buffer).is_used();
+  }
+
+  // A sparse loop's body is one branch. The iterations that skip it still take their turns.
+  const Block& find_work() {
+    const If* branch = loop_.body.size() == 1 ? as<If>(loop_.body.front()) : nullptr;
+    if (branch == nullptr || !branch->otherwise.empty() || !is_known_early(loop_.body.front()))
+      return loop_.body;
+    wanted_ = branch->condition;
+    return branch->then;
   }
 
   void take_copies() {
+    const Block& work = find_work();
     std::vector<std::pair<Copy, bool>> early;
-    for (std::size_t position = 0; position < loop_.body.size(); ++position) {
-      const Statement& statement = loop_.body[position];
-      const auto* copy = as<Copy>(statement);
+    for (std::size_t position = 0; position < work.size(); ++position) {
+      const auto* copy = as<Copy>(work[position]);
       const Transfer transfer = copy != nullptr && draft_[copy->destination.buffer].scope == Scope::Shared
-                                    ? plan_transfer(draft_, indices_, *copy, statement.location)
+                                    ? plan_transfer(draft_, indices_, *copy, work[position].location)
                                     : Transfer{};
       const bool gains = transfer.by_engine() || (transfer.route == Route::Vectors && loop_.stages > 1);
-      if (gains && can_start_early(position)) {
+      if (gains && can_start_early(work, position)) {
         early.emplace_back(*copy, transfer.by_engine());
       } else {
-        users_.push_back(statement);
+        users_.push_back(work[position]);
       }
     }
     if (users_.empty()) return;
+    if (wanted_) users_ = {{If{wanted_, users_}, loop_.body.front().location}};
     for (const auto& [copy, is_bulk] : early)
       group_for(copy.destination.buffer, is_bulk).copies.push_back(copy);
   }
@@ -177,9 +189,14 @@ class Pipeline {
   }
 
   Fetch fetch(const Group& group, const Term& iteration, bool follows_release) const {
-    return {
-        group.ring,    turn(iteration), group.copies,   tile::apply(ScalarOp::Less, {iteration, loop_.end}),
-        loop_.counter, iteration,       follows_release};
+    return {.ring = group.ring,
+            .turn = turn(iteration),
+            .copies = group.copies,
+            .condition = tile::apply(ScalarOp::Less, {iteration, loop_.end}),
+            .counter = loop_.counter,
+            .iteration = iteration,
+            .follows_release = follows_release,
+            .wanted = wanted_};
   }
   Fetch fetch_ahead(const Group& group) const { return fetch(group, plus(now(), lead()), true); }
 
@@ -246,6 +263,7 @@ class Pipeline {
   const For& loop_;
   Block users_;  // The body without the copies that start early.
   std::vector<Group> groups_;
+  Term wanted_;
   std::optional<BufferId> turns_;  // Those of the loop's earlier runs.
 };
 

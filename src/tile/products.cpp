@@ -1,5 +1,6 @@
 // Decides how each matrix product is computed: by warpgroups, by warps, or by ordinary arithmetic.
 #include <algorithm>
+#include <utility>
 
 #include "tile/expand.h"
 #include "tile/passes.h"
@@ -12,7 +13,7 @@ namespace {
 using namespace statement;
 
 // One mma.sync, and one warp's part of a wgmma.
-constexpr std::int64_t warp_rows = 16, least_columns = 8, step_depth = 16;
+constexpr std::int64_t warp_rows = 16, least_columns = 8, step_bytes = 32;
 constexpr int warpgroup_warps = 4;
 constexpr std::int64_t most_warpgroup_columns = 256;
 
@@ -106,10 +107,8 @@ class Products {
     const Shape c = matrix_of(gemm.c).fixed_extents();
     const Sizes sizes{c[0], c[1], matrix_of(gemm.a).fixed_extents()[gemm.transpose_a ? 0 : 1]};
     if (fixed_value(gemm.clear) == 0) gemm.clear = {};
-    const DType element = draft_[gemm.a.buffer].dtype;
-    if (is_narrow_float(element) && draft_[gemm.b.buffer].dtype == element &&
-        computed_as(draft_[gemm.c.buffer].dtype) == DType::Float32 && draft_.has_whole_warps() &&
-        sizes.m % warp_rows == 0 && sizes.n % least_columns == 0 && sizes.k % step_depth == 0) {
+    if (has_instruction(gemm) && draft_.has_whole_warps() && sizes.m % warp_rows == 0 &&
+        sizes.n % least_columns == 0 && sizes.k * size_of(draft_[gemm.a.buffer].dtype) % step_bytes == 0) {
       use_matrix_units(std::move(gemm), sizes, out);
     } else {
       use_arithmetic(std::move(gemm), sizes, out);
@@ -117,6 +116,14 @@ class Products {
   }
 
  private:
+  bool has_instruction(const Gemm& gemm) const {
+    const DType element = draft_[gemm.a.buffer].dtype, sum = computed_as(draft_[gemm.c.buffer].dtype);
+    if (draft_[gemm.b.buffer].dtype != element) return false;
+    if (element == DType::Int8) return sum == DType::Int32;
+    return sum == DType::Float32 &&
+           (is_narrow_float(element) || (element == DType::Float32 && draft_.function.fast_math));
+  }
+
   // Gives a region a new buffer that has the same values.
   void move_to(Scope scope, DType dtype, Region& region, Block& out) {
     const Box box = matrix_of(region);
@@ -132,12 +139,24 @@ class Products {
            draft_.is_multiple(indices_.of(region.slices[last].begin), columns);
   }
 
-  // The matrix units read rows of eight elements.
+  void transpose(Region& region, Block& out) {
+    const Box box = matrix_of(region);
+    const Shape shape = box.fixed_extents();
+    const BufferId moved = draft_.add_buffer(draft_[box.buffer].name, Scope::Shared, draft_[box.buffer].dtype,
+                                             {shape[1], shape[0]}, location_);
+    out.push_back(parallel_loop(draft_, box.extents, location_, [&](const std::vector<Term>& at) {
+      return Statement{Store{moved, {at[1], at[0]}, draft_.load(box.buffer, box.at(at))}, location_};
+    }));
+    region = draft_.whole(moved);
+  }
+
+  // The matrix units read rows of 16 bytes.
   void share(Region& region, Block& out) {
     const Buffer buffer = draft_[region.buffer];
+    const int lanes = vector_bytes / size_of(buffer.dtype);
     const bool is_readable = buffer.scope == Scope::Shared &&
                              matrix_of(region).axes.front() + 2 == std::ssize(buffer.shape) &&
-                             draft_.is_multiple(buffer.shape.back(), 8) && starts_on(region, 1, 8);
+                             draft_.is_multiple(buffer.shape.back(), lanes) && starts_on(region, 1, lanes);
     if (!is_readable) move_to(Scope::Shared, buffer.dtype, region, out);
   }
 
@@ -145,7 +164,7 @@ class Products {
   bool has_descriptor(const Region& region, bool is_summed_along_rows, std::int64_t width) {
     const std::int64_t panel = widest_swizzle(draft_, region.buffer) / size_of(DType::Float16);
     if (panel == 0) return false;
-    if (is_summed_along_rows) return starts_on(region, 8, step_depth);
+    if (is_summed_along_rows) return starts_on(region, 8, step_bytes / size_of(DType::Float16));
     const bool is_split = width != matrix_of(region).fixed_extents().back();
     return starts_on(region, 8, panel) && (!is_split || width % panel == 0 || panel % width == 0);
   }
@@ -181,10 +200,15 @@ class Products {
   }
 
   void use_matrix_units(Gemm gemm, const Sizes& sizes, Block& out) {
-    const bool a_in_registers = draft_[gemm.a.buffer].scope == Scope::Fragment && !gemm.transpose_a;
+    // Only 16-bit elements can be transposed as they are loaded, or come from an accumulator's layout.
+    const bool is_narrow = is_narrow_float(draft_[gemm.a.buffer].dtype);
+    if (!is_narrow && std::exchange(gemm.transpose_a, false)) transpose(gemm.a, out);
+    if (!is_narrow && !std::exchange(gemm.transpose_b, true)) transpose(gemm.b, out);
+    const bool a_in_registers =
+        is_narrow && draft_[gemm.a.buffer].scope == Scope::Fragment && !gemm.transpose_a;
     if (!a_in_registers) share(gemm.a, out);
     share(gemm.b, out);
-    const std::optional<Layout> by_warpgroups = layout_for_warpgroups(gemm, sizes);
+    const std::optional<Layout> by_warpgroups = is_narrow ? layout_for_warpgroups(gemm, sizes) : std::nullopt;
     const Layout layout = by_warpgroups ? *by_warpgroups : layout_for_warps(gemm.policy, sizes);
     if (const Layout left = left_operand_layout(layout, sizes.k); a_in_registers && !claim(gemm.a, left)) {
       move_to(Scope::Fragment, draft_[gemm.a.buffer].dtype, gemm.a, out);
@@ -192,7 +216,7 @@ class Products {
     }
     const Region result = gemm.c;
     if (!claim(gemm.c, layout)) {
-      move_to(Scope::Fragment, DType::Float32, gemm.c, out);
+      move_to(Scope::Fragment, computed_as(draft_[result.buffer].dtype), gemm.c, out);
       claim(gemm.c, layout);
     } else if (!gemm.clear && take_clearing(draft_, out, gemm.c.buffer)) {
       gemm.clear = constant(std::int64_t{1}, DType::Bool);

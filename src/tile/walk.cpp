@@ -104,7 +104,7 @@ std::vector<Term*> terms_of(Statement& statement) {
                  },
                  [&](Assert& s) { list.add(s.condition); },
                  [&](Product& s) { list.add(s.gemm); },
-                 [&](Fetch& s) { list.add(s.turn, s.copies, s.condition, s.iteration); },
+                 [&](Fetch& s) { list.add(s.turn, s.copies, s.condition, s.iteration, s.wanted); },
                  [&](Await& s) { list.add(s.turn); },
                  [&](Release& s) { list.add(s.turn); },
                  [&](Send& s) { list.add(s.copy); },

@@ -79,6 +79,63 @@ def test_products_of_any_shape_and_dtype(device, gpu, size, tile, options):
     run_matmul(device, gpu, size, tile, **options)
 
 
+@pytest.mark.parametrize("flip", ["b", thorough("a")])
+@pytest.mark.parametrize(("dtype", "sums", "form"), [("int8", "int32", "s8"), ("float32", "float32", "tf32")])
+def test_int8_and_under_fast_maths_float32_use_the_matrix_units(device, flip, dtype, sums, form):
+    a, b = whole_numbers(device, 48, 96, dtype=dtype) * 42, whole_numbers(device, 96, 48, dtype=dtype) * 41
+    function = matmul((48, 48, 96), (32, 48, 32), dtype=dtype, sums=sums, flip=flip)
+    kernel = T.compile(function, out_idx=-1, pass_configs={T.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+    arguments = (a.T.contiguous(), b) if flip == "a" else (a, b.T.contiguous())
+    assert_equal(kernel(*arguments), product(a, b))
+    assert f"{form}.{form}" in kernel.get_binaries(*arguments)[0].ptx
+    assert "mma<float>" not in build(function).get_kernel_source()
+
+
+@on_both_gpus
+@pytest.mark.parametrize("stages", [3, thorough(1)])
+def test_a_sparse_loop_fetches_only_the_tiles_that_it_wants(device, gpu, stages):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((64, 224), "float16"), Mask: T.Tensor((7,), "bool"), C: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(7, num_stages=stages):
+                if Mask[k]:
+                    T.copy(A[0, k * 32], a)
+                    T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    a, mask = (
+        whole_numbers(device, 64, 224, dtype="float16"),
+        torch.tensor([0, 1, 1, 0, 0, 0, 1], device=device).bool(),
+    )
+    compiled = build(kernel, gpu)
+    assert_equal(compiled(a, mask), product(a * mask.repeat_interleave(32), a.T))
+    assert stages == 1 or "stage" in compiled.get_kernel_source(a, mask)
+
+
+@on_both_gpus
+def test_a_left_operand_stays_in_registers_through_a_loop(device, gpu):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((64, 64), "float16"), B: T.Tensor((320, 64), "float16"), C: T.Tensor((64, 320), "float32")
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_fragment((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(B[k * 64, 0], b)
+                T.clear(c)
+                T.gemm(a, b, c, transpose_B=True)
+                T.copy(c, C[0, k * 64])
+
+    a, b = whole_numbers(device, 64, 64, dtype="float16"), whole_numbers(device, 320, 64, dtype="float16")
+    assert_equal(build(kernel, gpu)(a, b), product(a, b.T))
+
+
 @on_both_gpus
 def test_a_block_runs_a_pipeline_again_for_each_of_its_tiles(device, gpu):
     @T.prim_func

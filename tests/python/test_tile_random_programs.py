@@ -63,10 +63,14 @@ class Program:
             )
         self.indent += "    "
         self.counters.append(counter)
+        outer = self.indent[4:]
+        if self.random.random() < 0.25:
+            self.write(f"if {counter} != 1:")
+            self.indent += "    "
         self.load(name)
         self.steps(self.random.randint(1, 3))
         self.counters.pop()
-        self.indent = self.indent[4:]
+        self.indent = outer
 
     def load(self, name):
         corner = [f"{self.pick([0, 8, 3, 104])} + {self.pick([0, *self.counters])} * 16" for _ in range(2)]

@@ -1,7 +1,8 @@
-// The matrix units, for 16-bit floats that are summed in float32.
+// The matrix units, for 16-bit floats and TF32 that are summed in float32, and for int8.
 //
 // A wgmma gives its result at once, since ptxas keeps its registers from being used early. Its reads of
 // shared memory last until it is waited for.
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 
@@ -153,10 +154,43 @@ void run_mma(Warp& warp, const Instruction& instruction) {
            &slots[0], &slots[4]);
 }
 
+// These add the products of the elements in two registers to a sum.
+u32 add_tf32_product(u32 sum, u32 a, u32 b) {
+  constexpr u32 kept_bits = 0xffffe000;
+  return to_word(
+      canonical(from_word<float>(sum) + from_word<float>(a & kept_bits) * from_word<float>(b & kept_bits)));
+}
+
+u32 add_int8_products(u32 sum, u32 a, u32 b) {
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += static_cast<u32>(static_cast<i8>(a >> shift) * static_cast<i8>(b >> shift));
+  return sum;
+}
+
+// With the operands of run_mma. Four lanes hold 16 bytes of a row of a, or of a column of b.
+template <u32 (*AddProducts)(u32, u32, u32)>
+void run_mma_by_words(Warp& warp, const Instruction& instruction) {
+  require_whole_warp(warp);
+  const auto operand = [&](u32 index) -> const Lanes<u32>& {
+    return warp.narrow[instruction.operands[index]];
+  };
+  std::array<Lanes<u32>, 4> sums = {operand(4), operand(5), operand(6), operand(7)};
+  for (u32 i = 0; i < sums.size(); ++i) {
+    for (u32 word = 0; word < 8; ++word) {
+      const Lanes<u32>&a = operand(10 + word / 4 * 2 + i / 2), &b = operand(8 + word / 4);
+      for (u32 lane = 0; lane < warp_size; ++lane) {
+        const u32 row = lane / 4, column = lane % 4 * 2 + i % 2;
+        sums[i][lane] = AddProducts(sums[i][lane], a[4 * row + word % 4], b[4 * column + word % 4]);
+      }
+    }
+  }
+  for (u32 i = 0; i < sums.size(); ++i) warp.narrow[instruction.operands[i]] = sums[i];
+}
+
 Type take_matrix_types(Decoder& decoder) {
   const Type sum = decoder.take_type(), element = decoder.take_type();
   if (sum != f32 || !element.is_half() || decoder.take_type() != element) {
-    decoder.reject("it knows only products of 16-bit floats that are summed in float32");
+    decoder.reject("it does not know products of these types");
   }
   return element;
 }
@@ -167,13 +201,28 @@ void add_sources(Decoder& decoder, Instruction& instruction, std::size_t index, 
     instruction.operands.push_back(decoder.source(operand, b32));
 }
 
+// Its `mode` is the number of registers of b.
+Instruction take_product(Decoder& decoder) {
+  const auto takes_all = [&](std::initializer_list<std::string_view> modifiers) {
+    return std::ranges::all_of(modifiers, [&](std::string_view modifier) { return decoder.take(modifier); });
+  };
+  if (takes_all({"tf32", "tf32", "m16n8k8", "f32", "f32"}))
+    return {.run = run_mma_by_words<add_tf32_product>, .mode = 2};
+  if (takes_all({"s8", "s8", "m16n8k32", "s32", "s32"}))
+    return {.run = run_mma_by_words<add_int8_products>, .mode = 2};
+  const u16 right_registers = decoder.take_one({"m16n8k8", "m16n8k16"}) + 1;
+  const Type element = take_matrix_types(decoder);
+  if (decoder.take_type() != f32) decoder.reject_form();
+  return {.run = run_mma, .type = element, .mode = right_registers};
+}
+
 void decode_mma(Decoder& decoder) {
   decoder.ignore({"sync", "aligned", "row", "col"});
-  const u16 right_registers = decoder.take_one({"m16n8k8", "m16n8k16"}) + 1;
-  Instruction product{.run = run_mma, .type = take_matrix_types(decoder), .mode = right_registers};
-  if (decoder.take_type() != f32 || decoder.elements(0).size() != 4) decoder.reject_form();
+  Instruction product = take_product(decoder);
+  const std::size_t right_registers = product.mode;
+  if (decoder.elements(0).size() != 4) decoder.reject_form();
   for (const syntax::Operand& result : decoder.elements(0))
-    product.operands.push_back(decoder.destination(result, f32));
+    product.operands.push_back(decoder.destination(result, b32));
   add_sources(decoder, product, 3, 4);
   add_sources(decoder, product, 2, right_registers);
   add_sources(decoder, product, 1, 2 * right_registers);

@@ -47,6 +47,9 @@ struct Emitter {
   Value condition(const Term& term);
   Value unrounded(const Term& term, DType dtype);  // For a store that rounds to `dtype` itself.
 
+  // A null condition holds.
+  void when(const Term& holds, const KernelBuilder::Body& then, const KernelBuilder::Body& otherwise = {});
+
   // These take Exprs of `indices`.
   Expr is_inside(BufferId buffer, std::span<const Expr> point);
   Value element(BufferId buffer, std::span<const Expr> point);

@@ -1,4 +1,6 @@
 // Products on the matrix units. A thread's slots go along a band of 16 rows, and then to its next band.
+#include <algorithm>
+
 #include "tile/emit/emitter.h"
 
 namespace warpweld::tile {
@@ -18,7 +20,7 @@ constexpr DeviceName start_product{"tile/products.cuh", "start_product"};
 constexpr DeviceName renew{"tile/products.cuh", "renew"};
 constexpr DeviceName forget{"tile/products.cuh", "forget"};
 
-constexpr int step_depth = 16;
+constexpr int step_bytes = 32;     // Of each row, for one instruction.
 constexpr int step_registers = 4;  // Of a left operand.
 
 // An operand in shared memory. Its outer index is the one that is not summed over.
@@ -40,6 +42,22 @@ struct Operand {
   bool is_summed_along_rows;
 };
 
+// Whether a fragment's values come, in each run of a loop's body, from shared memory or from a product there.
+bool is_made_anew(const Draft& draft, const Block& body, BufferId fragment) {
+  std::set<BufferId> fresh;
+  for_each_statement(body, [&](const Statement& statement) {
+    const std::vector<Access> own = own_accesses(statement);
+    const bool reads_fresh = std::ranges::any_of(own, [&](const Access& access) {
+      return !access.writes() &&
+             (draft[access.buffer].scope == Scope::Shared || fresh.contains(access.buffer));
+    });
+    for (const Access& access : own) {
+      if (reads_fresh && access.writes()) fresh.insert(access.buffer);
+    }
+  });
+  return fresh.contains(fragment);
+}
+
 class ProductEmitter {
  public:
   ProductEmitter(Emitter& e, const Gemm& gemm)
@@ -50,7 +68,8 @@ class ProductEmitter {
         element_(type_of(e.draft[gemm.b.buffer].dtype)),
         sums_(e.buffers.at(gemm.c.buffer)),
         right_(e, gemm.b, gemm.transpose_b),
-        steps_(static_cast<int>(matrix_of(gemm.b).fixed_extents()[gemm.transpose_b ? 1 : 0] / step_depth)) {
+        depth_(step_bytes / size_of(e.draft[gemm.b.buffer].dtype)),
+        steps_(static_cast<int>(matrix_of(gemm.b).fixed_extents()[gemm.transpose_b ? 1 : 0] / depth_)) {
     for (const Digit& digit : std::span(layout_.slot).subspan(2))
       (digit.axis == 0 ? bands_ : columns_) *= digit.base;
     if (e.draft.in_memory(gemm.a.buffer)) {
@@ -69,7 +88,7 @@ class ProductEmitter {
       adds = infix(infix(b_.integer(step), ">", word("0")), "||",
                    prefix("!", b_.constant("clears", "bool", e_.condition(gemm_.clear))));
     if (fixed_value(gemm_.clear) == 1 && is_awaited) b_.evaluate(b_.function(forget)({sums_}));
-    if (registers_ && !e_.loops.empty() && !writes(*e_.loops.back(), gemm_.a.buffer))
+    if (registers_ && !e_.loops.empty() && !is_made_anew(e_.draft, *e_.loops.back(), gemm_.a.buffer))
       b_.evaluate(b_.function(renew)({*registers_}));
     std::vector<Value> written;
     if (is_awaited) written.push_back(sums_);
@@ -77,11 +96,10 @@ class ProductEmitter {
     b_.evaluate(b_.function(wgmma_fence)(written));
     b_.unroll(step, [&] {
       b_.unroll(band, [&] {
-        const Value left =
-            left_ ? describe(*left_, corner[0], step * step_depth) : left_registers(band, step);
+        const Value left = left_ ? describe(*left_, corner[0], step * depth_) : left_registers(band, step);
         const Value start = b_.function(start_product, element_, columns_,
                                         left_ && !left_->is_summed_along_rows, !right_.is_summed_along_rows);
-        b_.evaluate(start({sums_at(band, 0), left, describe(right_, corner[1], step * step_depth), adds}));
+        b_.evaluate(start({sums_at(band, 0), left, describe(right_, corner[1], step * depth_), adds}));
       });
     });
     b_.evaluate(b_.function(wgmma_commit)({}));
@@ -91,25 +109,25 @@ class ProductEmitter {
   void by_warps() {
     if (gemm_.clear) {
       const Expr slot = b_.counter("slot", count_of(layout_.slot));
-      b_.when(e_.condition(gemm_.clear), [&] {
-        b_.unroll(slot, [&] { b_.assign(sums_[b_.integer(slot)], literal(0.0, DType::Float32)); });
-      });
+      const Value zero = literal(std::int64_t{0}, e_.draft[gemm_.c.buffer].dtype);
+      e_.when(gemm_.clear, [&] { b_.unroll(slot, [&] { b_.assign(sums_[b_.integer(slot)], zero); }); });
     }
     const Expr step = b_.counter("step", steps_), band = b_.counter("band", bands_);
     const std::vector<Expr> corner = corner_of(*e_.warp, band);
-    const Expr lane = b_.thread_index() % warp_size, even = lane / 8 % 2 * 8, odd = lane / 16 * 8;
+    const Expr lane = b_.thread_index() % warp_size, even = lane / 8 % 2, odd = lane / 16;
     b_.unroll(step, [&] {
       Value left = word("");
       if (left_) {
         left = b_.array("left", "u32", {bands_, step_registers})[b_.integer(band)];
-        b_.unroll(band, [&] { load(left, *left_, corner[0] + even, step * step_depth + odd); });
+        b_.unroll(band, [&] { load(left, *left_, corner[0] + even * 8, (2 * step + odd) * depth_ / 2); });
       } else {
         left = left_registers(band, step);
       }
       // One load serves two blocks of eight columns. A last one without a partner is loaded twice.
       const auto multiply = [&](const Expr& first, int blocks) {
         const Value right = b_.array("right", "u32", {4});
-        load(right, right_, corner[1] + first * 8 + (blocks == 2 ? odd : 0), step * step_depth + even);
+        load(right, right_, corner[1] + (first + (blocks == 2 ? odd : 0)) * 8,
+             (2 * step + even) * depth_ / 2);
         const Expr block = b_.counter("block", blocks);
         b_.unroll(band, [&] {
           b_.unroll(block, [&] {
@@ -144,7 +162,7 @@ class ProductEmitter {
                        layout.swizzle_bytes)({e_.buffers.at(operand.buffer), e_.int32(offset / 8)});
   }
 
-  // Each eight lanes name the rows of the 8 x 8 matrix at their own `outer` and `depth`.
+  // Each eight lanes name the eight rows of 16 bytes at their own `outer` and `depth`.
   void load(const Value& registers, const Operand& operand, const Expr& outer, const Expr& depth) {
     std::vector<Expr> row = operand.at(outer, depth);
     row[row.size() - 2] += b_.thread_index() % 8;
@@ -161,7 +179,7 @@ class ProductEmitter {
   Operand right_;
   std::optional<Operand> left_;
   std::optional<Value> registers_;  // The left operand, if it is a fragment.
-  int steps_, bands_ = 1, columns_ = 8;
+  int depth_, steps_, bands_ = 1, columns_ = 8;
 };
 
 }  // namespace

@@ -98,12 +98,7 @@ class StatementEmitter {
   }
 
   void operator()(const If& s) const {
-    const auto then = [&] { emit_block(e_, s.then); };
-    const auto otherwise = [&] { emit_block(e_, s.otherwise); };
-    const std::optional<Expr> known =
-        s.condition->dtype == DType::Bool ? e_.indices.exactly(s.condition) : std::nullopt;
-    if (known) return b_.when(e_.bound(*known), then, otherwise);
-    b_.when(e_.condition(s.condition), then, otherwise);
+    e_.when(s.condition, [&] { emit_block(e_, s.then); }, [&] { emit_block(e_, s.otherwise); });
   }
 
   void operator()(const Break&) const { b_.evaluate(word("break")); }

@@ -146,6 +146,13 @@ Value Emitter::condition(const Term& term) {
   return term->dtype == DType::Bool ? value(term) : b.cast(value(term), DType::Bool);
 }
 
+void Emitter::when(const Term& holds, const KernelBuilder::Body& then, const KernelBuilder::Body& otherwise) {
+  if (!holds) return then();
+  const std::optional<Expr> known = holds->dtype == DType::Bool ? indices.exactly(holds) : std::nullopt;
+  if (known) return b.when(bound(*known), then, otherwise);
+  b.when(condition(holds), then, otherwise);
+}
+
 Value Emitter::unrounded(const Term& term, DType dtype) {
   if (term->dtype == dtype) return compute(*this, term);
   if (term->kind == TermKind::Constant && !is_float(term->dtype)) return compute(*this, cast(term, dtype));

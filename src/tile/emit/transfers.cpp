@@ -11,6 +11,7 @@ using namespace statement;
 
 constexpr DeviceName elected{"async_copy.cuh", "elected"};
 constexpr DeviceName proxy_fence{"async_copy.cuh", "proxy_fence"};
+constexpr DeviceName barrier_arrive{"async_copy.cuh", "barrier_arrive"};
 constexpr DeviceName barrier_expect{"async_copy.cuh", "barrier_expect"};
 constexpr DeviceName bulk_load{"async_copy.cuh", "bulk_load"};
 constexpr DeviceName bulk_store{"async_copy.cuh", "bulk_store"};
@@ -113,30 +114,36 @@ void call(Emitter& e, DeviceName function, std::vector<Value> arguments = {},
 
 void when_elected(Emitter& e, const KernelBuilder::Body& body) { e.b.when(e.b.function(elected)({}), body); }
 
+void start_engine(Emitter& e, const std::vector<Copy>& copies, const Value& full, const Location& location) {
+  std::vector<Transfer> transfers;
+  std::int64_t bytes = 0;
+  for (const Copy& copy : copies)
+    bytes +=
+        bytes_of(e.draft, transfers.emplace_back(plan_transfer(e.draft, e.indices, copy, location)).tile);
+  call(e, barrier_expect, {full, e.int32(bytes)});
+  for (std::size_t i = 0; i < transfers.size(); ++i) {
+    const Transfer& transfer = transfers[i];
+    if (transfer.route == Route::Bulk) {
+      call(e, bulk_load,
+           {start_of(e, transfer.tile), start_of(e, transfer.argument),
+            e.int32(bytes_of(e.draft, transfer.tile)), full});
+      continue;
+    }
+    const Value map = tensor_map(e, copies[i], transfer);
+    for_each_box(e, transfer, [&](const Value& target, const std::vector<Value>& corner) {
+      call(e, tensor_load, {target, map, full}, corner);
+    });
+  }
+}
+
 void fetch_by_engine(Emitter& e, const Fetch& fetch, const Expr& turn, const Location& location) {
   const Value& ring = e.rings[fetch.ring];
   if (e.draft.rings[fetch.ring].is_released) e.b.evaluate(ring.member("await_release")({e.int32(turn)}));
   when_elected(e, [&] {
     const Value full = e.b.constant("full", "Barrier", ring.member("full")({e.int32(turn)}));
-    std::vector<Transfer> transfers;
-    std::int64_t bytes = 0;
-    for (const Copy& copy : fetch.copies)
-      bytes +=
-          bytes_of(e.draft, transfers.emplace_back(plan_transfer(e.draft, e.indices, copy, location)).tile);
-    call(e, barrier_expect, {full, e.int32(bytes)});
-    for (std::size_t i = 0; i < transfers.size(); ++i) {
-      const Transfer& transfer = transfers[i];
-      if (transfer.route == Route::Bulk) {
-        call(e, bulk_load,
-             {start_of(e, transfer.tile), start_of(e, transfer.argument),
-              e.int32(bytes_of(e.draft, transfer.tile)), full});
-        continue;
-      }
-      const Value map = tensor_map(e, fetch.copies[i], transfer);
-      for_each_box(e, transfer, [&](const Value& target, const std::vector<Value>& corner) {
-        call(e, tensor_load, {target, map, full}, corner);
-      });
-    }
+    e.when(
+        fetch.wanted, [&] { start_engine(e, fetch.copies, full, location); },
+        [&] { call(e, barrier_arrive, {full}); });
   });
 }
 
@@ -204,17 +211,15 @@ void emit(Emitter& e, const Fetch& fetch, const Location& location) {
     if (ring.is_bulk) {
       fetch_by_engine(e, fetch, turn, location);
     } else {
-      for (const Copy& copy : fetch.copies)
-        fetch_by_threads(e, plan_transfer(e.draft, e.indices, copy, location));
+      e.when(fetch.wanted, [&] {
+        for (const Copy& copy : fetch.copies)
+          fetch_by_threads(e, plan_transfer(e.draft, e.indices, copy, location));
+      });
     }
     e.axes = axes;
     e.stages = stages;
   };
-  e.b.when(ring.is_bulk ? less(*e.warp, 1) : 1, [&] {
-    const std::optional<Expr> known = fetch.condition ? e.indices.exactly(fetch.condition) : Expr(1);
-    if (known) return e.b.when(e.bound(*known), start);
-    e.b.when(e.condition(fetch.condition), start);
-  });
+  e.b.when(ring.is_bulk ? less(*e.warp, 1) : 1, [&] { e.when(fetch.condition, start); });
   if (!ring.is_bulk) call(e, vector_commit);
 }
 
