@@ -24,7 +24,7 @@ from torch import Tensor
 import warpweld
 from benchmarks import networks
 from benchmarks.contenders import COMPILERS, make_inductor_tune_alone
-from benchmarks.networks import NETWORKS
+from benchmarks.networks import NETWORKS, YARDSTICK
 from benchmarks.trial import profiler
 from benchmarks.worker import CallFailed, Worker
 
@@ -104,7 +104,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", default=list(NETWORKS), choices=NETWORKS)
+    parser.add_argument("--only", nargs="+", default=list(YARDSTICK), choices=NETWORKS)
     parser.add_argument("--against", nargs="+", default=[], choices=WRAPPERS)
     parser.add_argument(
         "--at-once", type=int, default=1, help="how many first calls may run at the same time"
@@ -132,9 +132,11 @@ def main() -> int:
         workers = [Worker(functools.partial(set_up, scratch)) for _ in rows]
         with ThreadPoolExecutor(len(rows)) as pool:
             list(pool.map(functools.partial(ask, fn=prepare, more=(f"{scratch}/lock",)), rows, workers))
-        with ThreadPoolExecutor(options.at_once) as pool:
-            list(pool.map(functools.partial(ask, fn=first_call), rows, workers))
-        print(f"{'':32}        us  first call   in Dynamo  peak MiB  fallbacks  norm of results")
+        turns = 1 + len(options.against)
+        for turn in range(turns):  # So that a compiler only ever shares the cores with itself.
+            with ThreadPoolExecutor(options.at_once) as pool:
+                list(pool.map(functools.partial(ask, fn=first_call), rows[turn::turns], workers[turn::turns]))
+        print(f"{'':38}        us  first call   in Dynamo  peak MiB  fallbacks  norm of results")
         for row, worker in zip(rows, workers, strict=True):
             ask(row, worker, steady_calls)
             if options.profile:
@@ -144,7 +146,7 @@ def main() -> int:
                 "{us:10.1f}{first_call_s:10.1f} s{in_dynamo_s:10.1f} s{peak_mib:10}{fallbacks:11}  {norm:.4g}"
             )
             print(
-                f"{row['name']:16}{row['contender']:16}{row.get('failed') or figures.format(**row)}",
+                f"{row['name']:22}{row['contender']:16}{row.get('failed') or figures.format(**row)}",
                 flush=True,
             )
             print(json.dumps(row), file=out, flush=True)

@@ -31,8 +31,8 @@ def tokens(batch: int, length: int) -> Inputs:
     return {"input_ids": ids, "labels": ids}
 
 
-def images(batch: int) -> Inputs:
-    return {"x": normal(batch, 3, 224, 224).contiguous(memory_format=torch.channels_last)}
+def images(batch: int, layout: torch.memory_format = torch.channels_last) -> Inputs:
+    return {"x": normal(batch, 3, 224, 224).contiguous(memory_format=layout)}
 
 
 def latents() -> Inputs:
@@ -53,8 +53,18 @@ def llama() -> Any:
     return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes))
 
 
-def vision(name: str) -> Any:
-    return torchvision.models.get_model(name).to(memory_format=torch.channels_last)
+def vision(name: str, layout: torch.memory_format = torch.channels_last) -> Any:
+    return torchvision.models.get_model(name).to(memory_format=layout)
+
+
+def as_it_comes(name: str, batch: int, trains: bool) -> Network:
+    """In PyTorch's default layout."""
+    layout = torch.contiguous_format
+    return Network(lambda: vision(name, layout), lambda: images(batch, layout), trains)
+
+
+def t5() -> Any:
+    return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, use_cache=False))
 
 
 def stable_diffusion_unet() -> Any:
@@ -64,7 +74,7 @@ def stable_diffusion_unet() -> Any:
     return diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
 
 
-NETWORKS = {
+YARDSTICK = {
     "unet_infer": Network(stable_diffusion_unet, latents),
     "resnet50_train": Network(lambda: vision("resnet50"), lambda: images(128), trains=True),
     "llama_train": Network(llama, lambda: tokens(4, 2048), trains=True),
@@ -74,6 +84,14 @@ NETWORKS = {
     "small_call": Network(
         lambda: layer_norm, lambda: {"x": normal(8, 1024), "w": normal(1024), "b": normal(1024)}, calls=2000
     ),
+}
+
+
+NETWORKS = YARDSTICK | {
+    "resnet50_nchw_train": as_it_comes("resnet50", 128, trains=True),
+    "mobilenet_nchw_train": as_it_comes("mobilenet_v2", 128, trains=True),
+    "vit_train": as_it_comes("vit_b_16", 64, trains=True),
+    "t5_train": Network(t5, lambda: tokens(16, 512), trains=True),
 }
 
 

@@ -64,6 +64,10 @@ def batch_norm_relu(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return batch_norm(x, w, b).relu()
 
 
+def batch_norm_add_relu(x: Tensor, w: Tensor, b: Tensor, residual: Tensor) -> Tensor:
+    return (batch_norm(x, w, b) + residual).relu()
+
+
 def standardize_pixels(x: Tensor) -> Tensor:
     var, mean = torch.var_mean(x.float(), (2, 3), correction=0, keepdim=True)
     return ((x - mean) * torch.rsqrt(var + 1e-5)).to(x.dtype)

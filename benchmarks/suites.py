@@ -90,6 +90,58 @@ RESNET = [
 ]
 
 
+def resnet_layer(channels: int, side: int, residual: bool) -> Workload:
+    """Channels-last, forward and backward, with the ReLU and the skip connection that follow the norm."""
+
+    def inputs(new: Tensors) -> tuple[Tensor, ...]:
+        x = new.channels_last(128, channels, side, side)
+        return *affine(x), *[torch.randn_like(x)] * residual
+
+    fn, passes = (p.batch_norm_add_relu, 8) if residual else (p.batch_norm_relu, 5)
+    return Workload(f"{fn.__name__}_{channels}x{side}x{side}", "resnet_nhwc", fn, inputs, passes, train=True)
+
+
+RESNET_NHWC = [
+    resnet_layer(channels * (4 if residual else 1), side, residual)
+    for residual in (False, True)
+    for channels, side in ((64, 56), (128, 28), (256, 14), (512, 7))
+]
+
+
+NORM_GRADIENTS = [
+    W(f"group_norm_{name}_train", "norm_gradient", p.group_norm_silu, inputs, 5, train=True)
+    for name, inputs in (
+        ("nchw", lambda new: affine(new(64, 320, 64, 64, dtype=F16))),
+        ("nhwc", lambda new: affine(new.channels_last(64, 320, 64, 64))),
+    )
+]
+
+
+def bias_gradient(
+    name: str, fn: Function, rows: int, columns: int, operands: int, written: int = 1
+) -> Workload:
+    """A pointwise gradient that is stored, and summed down its columns."""
+
+    def both(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (gradient := fn(*inputs)), gradient.sum(0)
+
+    return Workload(
+        name,
+        "bias_gradient",
+        both,
+        lambda new: tuple(new(rows, columns) for _ in range(operands)),
+        operands + written,
+    )
+
+
+BIAS_GRADIENTS = [
+    bias_gradient("gelu_bias_gradient", torch.ops.aten.gelu_backward, 16384, 3072, 2),
+    bias_gradient("relu_bias_gradient", lambda g, y: g * (y > 0), 4096, 11008, 2),
+    bias_gradient("scaled_bias_gradient", lambda g: g * 0.5, 16384, 2304, 1),
+    bias_gradient("joined_bias_gradient", lambda *parts: torch.cat(parts, 1), 16384, 768, 3, written=3),
+]
+
+
 def sweep_point(family: str, fn: Function, length: int, dtype: torch.dtype, sampled: bool) -> Workload:
     """`length` values along the reduced axis, and SWEEP_BYTES or a little more in all."""
     others = 64 * math.ceil(SWEEP_BYTES / (64 * length * dtype.itemsize))
@@ -129,6 +181,8 @@ SUITES = {
     "flex": FLEX,
     "huge": HUGE,
     "resnet": RESNET,
+    "resnet_nhwc": RESNET_NHWC,
+    "gradients": [*NORM_GRADIENTS, *BIAS_GRADIENTS],
     "sweeps": SWEEPS,
     "dynamic": DYNAMIC,
 }

@@ -2,13 +2,28 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace warpweld {
 
 bool Facts::holds(const Expr& condition) {
   const bool answer = hint(condition) != 0;
-  if (!condition.as_constant()) guards_.insert(answer ? condition : 1 - condition);
+  if (const Expr guard = without_stand_ins(condition); !guard.as_constant())
+    guards_.insert(answer ? guard : 1 - guard);
   return answer;
+}
+
+Expr Facts::stand_in(std::int64_t value) {
+  symbols_.push_back(value);
+  return symbol(static_cast<int>(symbols_.size()) - 1);
+}
+
+Expr Facts::without_stand_ins(const Expr& e) const {
+  if (first_stand_in_ == symbols_.size()) return e;
+  return substitute(e, [&](const Variable& v) -> std::optional<Expr> {
+    if (v.role != Role::Symbol || std::cmp_less(v.id, first_stand_in_)) return {};
+    return symbols_[v.id];
+  });
 }
 
 Facts::Range Facts::range(const Expr& size) {

@@ -15,7 +15,8 @@ namespace warpweld {
 class Facts {
  public:
   Facts() = default;
-  explicit Facts(std::vector<std::int64_t> symbols) : symbols_(std::move(symbols)) {}
+  explicit Facts(std::vector<std::int64_t> symbols)
+      : symbols_(std::move(symbols)), first_stand_in_(symbols_.size()) {}
 
   bool holds(const Expr& condition);
   bool at_least(const Expr& e, const Expr& bound) { return holds(at_most(bound, e)); }
@@ -34,11 +35,16 @@ class Facts {
   // The value in this call, with no guard. For choices that are right at any value.
   std::int64_t hint(const Expr& e) const { return evaluate(e, symbols_); }
 
+  // A new symbol for a constant. A kernel takes it as a parameter, and so can serve other constants too.
+  Expr stand_in(std::int64_t value);
+  Expr without_stand_ins(const Expr& e) const;
+
   // Conditions on symbols that hold in this call.
   const std::set<Expr>& guards() const { return guards_; }
 
  private:
   std::vector<std::int64_t> symbols_;
+  std::size_t first_stand_in_ = 0;
   std::set<Expr> guards_;
 };
 

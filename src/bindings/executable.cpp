@@ -260,6 +260,12 @@ void bind_executable(nb::module_& module) {
            [](const Executable& executable, const nb::args& arguments) {
              return executable.run(items_of(arguments), {}, nb::none());
            })
+      .def(
+          "prepare",
+          [](const Executable& executable, const std::vector<std::int64_t>& symbols, int ordinal) {
+            executable.program().prepare(symbols, ordinal);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("explain", explain)
       .def("export_source", export_source)
       .def_prop_ro("variant_count",

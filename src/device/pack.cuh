@@ -116,15 +116,22 @@ struct alignas(Bytes) Access {
   Choose<Bytes == 1, u8, Choose<Bytes == 2, u16, u32>> parts[(Bytes + 3) / 4];
 };
 
+// What a dependent launch reads may be written after it has started, so its loads must be coherent.
+#ifdef WW_DEPENDENT
+#define WW_LOAD "ld.global"
+#else
+#define WW_LOAD "ld.global.nc"
+#endif
+
 // The assembly is volatile so that loads are issued where they stand, long before their use.
 template <From Source, int Bytes>
 __device__ __forceinline__ void read(u32* words, const void* address) {
   if constexpr (Bytes == 16 && Source == From::Stream) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile(WW_LOAD ".L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else if constexpr (Bytes == 16 && Source == From::Cached) {
-    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile(WW_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else {

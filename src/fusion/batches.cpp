@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 
 #include "kernel/side_by_side.h"
 #include "schedule/access.h"
@@ -12,13 +13,28 @@ namespace {
 // A loop that joins an earlier one needs its results' memory that much sooner.
 constexpr std::int64_t most_bytes_allocated_early = 1 << 20;
 
-// Equal for loops that differ only in their buffers and constants.
+// With fewer lengths than this in a batch, each gets a kernel that is made for it.
+constexpr std::size_t fewest_lengths_shared = 3;
+
+bool is_flat(const Segment& segment) {
+  return segment.extents.size() == 1 && segment.extents[0].as_constant();
+}
+
+Segment with_length(const Segment& flat, const Expr& length) {
+  SegmentBuilder builder({length});
+  builder.append(flat, {axis(0, length)});
+  return std::move(builder).finish();
+}
+
+// Equal for loops that differ only in their buffers and constants and, if they are flat, in their lengths.
 using Likeness = std::pair<std::vector<Expr>, std::vector<std::size_t>>;
 
 Likeness likeness_of(const Segment& segment, const Facts& facts) {
-  Likeness likeness{segment.extents, {}};
+  const Shape extents = is_flat(segment) ? Shape{symbol(-1)} : segment.extents;
+  Likeness likeness{extents, {}};
   auto& [expressions, numbers] = likeness;
-  for (const Access& access : accesses_of(segment, facts)) expressions.push_back(access.offset);
+  for (const Access& access : accesses_of(segment, facts))
+    expressions.push_back(substitute(access.offset, Role::Axis, coordinates(extents)));
   for (const Term& term : segment.terms) {
     numbers.insert(numbers.end(), {term.op.index(), static_cast<std::size_t>(term.dtype)});
     if (const auto* op = term.as<term::Elementwise>()) numbers.push_back(static_cast<std::size_t>(op->op));
@@ -36,15 +52,29 @@ std::int64_t bytes_allocated(const Segment& segment, const std::vector<Buffer>& 
   return bytes;
 }
 
+void put_back_lengths(std::vector<KernelSource>& kernels, std::span<Buffer> workspaces, const Facts& facts) {
+  const auto put_back = [&](Expr& e) { e = facts.without_stand_ins(e); };
+  for (Buffer& workspace : workspaces) put_back(workspace.span);
+  for (KernelSource& kernel : kernels) {
+    put_back(kernel.grid.blocks[0]);
+    for (Argument& argument : kernel.arguments) {
+      if (auto* integer = std::get_if<argument::Integer>(&argument)) put_back(integer->value);
+      if (auto* divisor = std::get_if<argument::Divisor>(&argument)) put_back(divisor->value);
+    }
+  }
+}
+
 // The kernels of each member's plan at this index, or of its last. First kernels come first, then second
 // ones.
 std::vector<KernelSource> lower_together(const std::vector<Schedule>& members, std::size_t plan,
-                                         std::vector<Buffer>& buffers) {
+                                         std::vector<Buffer>& buffers, const Facts& facts) {
   std::vector<std::vector<KernelSource>> rounds;
   const bool is_last = plan + 1 == members.front().plans.size();
   for (const Schedule& member : members) {
     const Plan& own = is_last || plan >= member.plans.size() ? member.plans.back() : member.plans[plan];
+    const std::size_t first_workspace = buffers.size();
     std::vector<KernelSource> kernels = own.lower(buffers);
+    put_back_lengths(kernels, std::span(buffers).subspan(first_workspace), facts);
     rounds.resize(std::max(rounds.size(), kernels.size()));
     for (std::size_t i = 0; i < kernels.size(); ++i) rounds[i].push_back(std::move(kernels[i]));
   }
@@ -87,7 +117,22 @@ std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<
   return batches;
 }
 
-FusedStep together(std::vector<FusedStep> steps) {
+bool hide_lengths(std::vector<Task>& alike, Facts& facts) {
+  std::set<Expr> lengths;
+  for (const Task& task : alike) {
+    const Segment& segment = std::get<Loop>(task.work).segment;
+    if (!is_flat(segment)) return false;
+    lengths.insert(segment.extents[0]);
+  }
+  if (lengths.size() < fewest_lengths_shared) return false;
+  for (Task& task : alike) {
+    Segment& segment = std::get<Loop>(task.work).segment;
+    segment = with_length(segment, facts.stand_in(segment.extents[0].constant_part()));
+  }
+  return true;
+}
+
+FusedStep together(std::vector<FusedStep> steps, const Facts& facts) {
   if (steps.size() == 1) return std::move(steps.front());
   FusedStep whole{.schedule = steps.front().schedule};
   const auto members = std::make_shared<std::vector<Schedule>>();
@@ -95,12 +140,12 @@ FusedStep together(std::vector<FusedStep> steps) {
   for (FusedStep& step : steps) {
     members->push_back(std::move(step.schedule));
     origins.insert(step.origins.begin(), step.origins.end());
-    whole.bytes_moved += step.bytes_moved;
+    whole.bytes_moved += facts.without_stand_ins(step.bytes_moved);
   }
   whole.origins.assign(origins.begin(), origins.end());
   for (std::size_t plan = 0; plan < whole.schedule.plans.size(); ++plan) {
-    whole.schedule.plans[plan].lower = [members, plan](std::vector<Buffer>& buffers) {
-      return lower_together(*members, plan, buffers);
+    whole.schedule.plans[plan].lower = [members, plan, &facts](std::vector<Buffer>& buffers) {
+      return lower_together(*members, plan, buffers, facts);
     };
   }
   return whole;

@@ -11,7 +11,11 @@ namespace warpweld {
 std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<Buffer>& buffers,
                                      const Facts& facts);
 
-// One step that does the work of the steps of a batch.
-FusedStep together(std::vector<FusedStep> steps);
+// If the loops of a batch have many lengths, replaces these by stand-ins, so that they get the same few
+// kernels.
+bool hide_lengths(std::vector<Task>& alike, Facts& facts);
+
+// One step that does the work of the steps of a batch. No stand-in is left in it.
+FusedStep together(std::vector<FusedStep> steps, const Facts& facts);
 
 }  // namespace warpweld

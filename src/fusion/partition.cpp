@@ -3,12 +3,16 @@
 #include "base/compiler_fault.h"
 #include "base/text.h"
 #include "fusion/batches.h"
+#include "fusion/reuse.h"
 #include "fusion/tasks.h"
+#include "kernel/dependent.h"
 #include "schedule/access.h"
 #include "schedule/schedulers.h"
 
 namespace warpweld {
 namespace {
+
+constexpr std::int64_t most_bytes_when_dependent = 256 << 20;
 
 std::vector<int> known(std::set<int> origins) {
   origins.erase(-1);
@@ -26,24 +30,45 @@ FusedStep step_for(const Loop& loop, const std::vector<Buffer>& buffers, const T
   return step;
 }
 
+FusedStep step_for(std::vector<Task>& alike, const std::vector<Buffer>& buffers, Target target) {
+  if (auto* pass = std::get_if<AttentionPass>(&alike.front().work)) {
+    const Expr bytes = attention::bytes_moved(pass->work);
+    return {attention::schedule(std::move(pass->work), target), known(pass->origins), bytes};
+  }
+  target.is_one_of_many = hide_lengths(alike, target.facts);
+  std::vector<FusedStep> steps;
+  for (const Task& task : alike) steps.push_back(step_for(std::get<Loop>(task.work), buffers, target));
+  return together(std::move(steps), target.facts);
+}
+
+// A dependent launch gives up non-coherent loads, and saves a microsecond or two. Only a short kernel gains.
+void overlap_if_short(FusedStep& step, const Target& target) {
+  if (!target.device.has_dependent_launch || target.facts.hint(step.bytes_moved) > most_bytes_when_dependent)
+    return;
+  for (Plan& plan : step.schedule.plans) {
+    plan.lower = [lower = std::move(plan.lower)](std::vector<Buffer>& buffers) {
+      std::vector<KernelSource> kernels = lower(buffers);
+      for (KernelSource& kernel : kernels) kernel = as_dependent(std::move(kernel));
+      return kernels;
+    };
+  }
+}
+
 }  // namespace
 
 Partition partition(const Graph& graph, const Target& target) {
   Tasks tasks = make_tasks(graph, target);
   Partition result{tasks.buffers, {}, tasks.outputs};
-  for (std::vector<Task>& alike : batch(fuse(std::move(tasks), target), result.buffers, target.facts)) {
-    if (auto* pass = std::get_if<AttentionPass>(&alike.front().work)) {
-      const Expr bytes = attention::bytes_moved(pass->work);
-      result.steps.emplace_back(
-          FusedStep{attention::schedule(std::move(pass->work), target), known(pass->origins), bytes});
-    } else if (auto* call = std::get_if<ExternalStep>(&alike.front().work)) {
+  std::vector<Task> fused = fuse(std::move(tasks), target);
+  reuse_buffers(fused, result.buffers, result.outputs, target);
+  for (std::vector<Task>& alike : batch(std::move(fused), result.buffers, target.facts)) {
+    if (auto* call = std::get_if<ExternalStep>(&alike.front().work)) {
       result.steps.emplace_back(std::move(*call));
-    } else {
-      std::vector<FusedStep> steps;
-      for (const Task& task : alike)
-        steps.push_back(step_for(std::get<Loop>(task.work), result.buffers, target));
-      result.steps.emplace_back(together(std::move(steps)));
+      continue;
     }
+    FusedStep step = step_for(alike, result.buffers, target);
+    if (!result.steps.empty()) overlap_if_short(step, target);
+    result.steps.emplace_back(std::move(step));
   }
   return result;
 }

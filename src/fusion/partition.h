@@ -30,6 +30,7 @@ struct ExternalStep {
     Placement placement;
   };
   std::vector<Result> results;  // Those that are used.
+  bool keeps_nothing = false;
 };
 
 struct Partition {

@@ -116,7 +116,8 @@ class TaskMaker {
   }
 
   void call(NodeId id, const op::External& external) {
-    Task task{ExternalStep{.call = external.call, .sizes = external.sizes}};
+    Task task{ExternalStep{
+        .call = external.call, .sizes = external.sizes, .keeps_nothing = external.keeps_nothing}};
     for (const NodeId operand : graph_[id].operands) {
       if (graph_[operand].is<op::External>()) {
         task.after.insert(task_of_external_.at(operand));

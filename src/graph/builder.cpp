@@ -293,8 +293,9 @@ void GraphBuilder::update(NodeId target, NodeId value) {
 }
 
 NodeId GraphBuilder::external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes,
-                              bool has_effects) {
-  return add(op::External{call, std::move(sizes), has_effects}, DType::Bool, {}, std::move(operands));
+                              bool has_effects, bool keeps_nothing) {
+  return add(op::External{call, std::move(sizes), has_effects, keeps_nothing}, DType::Bool, {},
+             std::move(operands));
 }
 
 NodeId GraphBuilder::returned(NodeId external, int position, DType dtype, Shape shape,

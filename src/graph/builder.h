@@ -61,7 +61,8 @@ class GraphBuilder {
   NodeId window(NodeId resident, Shape shape, std::vector<Expr> strides, Expr offset);
   void update(NodeId target, NodeId value);
 
-  NodeId external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes, bool has_effects);
+  NodeId external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes, bool has_effects,
+                  bool keeps_nothing);
   NodeId returned(NodeId external, int position, DType dtype, Shape shape, std::vector<Expr> strides);
 
   Graph finish(std::vector<NodeId> outputs) &&;

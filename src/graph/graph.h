@@ -130,6 +130,7 @@ struct External {
   int call;                 // Which one; only the host knows what it means.
   std::vector<Expr> sizes;  // Evaluated for the host.
   bool has_effects;         // Never dropped, and kept in order with the others that have effects.
+  bool keeps_nothing;       // Its results are new memory, and it holds on to neither them nor its operands.
   auto operator<=>(const External&) const = default;
 };
 

@@ -13,12 +13,14 @@ namespace {
 constexpr std::size_t parameter_space = 4096;
 constexpr std::size_t most_members = 64;  // Each adds to the time that NVRTC takes.
 
+const Parameter first_block{"u32", "first_block"};
+
 std::size_t members_that_fit(const KernelSource& launch) {
   const bool has_tensor_map = std::ranges::any_of(launch.arguments, [](const Argument& argument) {
     return std::holds_alternative<argument::TensorMap>(argument);
   });
-  if (has_tensor_map || launch.grid.cooperative || launch.grid.blocks[2] != 1) return 1;
-  std::size_t bytes = 0;
+  if (has_tensor_map || launch.grid.cooperative) return 1;
+  std::size_t bytes = 8;  // Its first block.
   for (const Argument& argument : launch.arguments)
     bytes += std::holds_alternative<argument::Divisor>(argument) ? 24 : 8;
   return std::clamp<std::size_t>(parameter_space / bytes, 1, most_members);
@@ -36,7 +38,7 @@ Block pick_arguments(const std::vector<Parameter>& parameters, std::size_t first
       block.emplace_back(statement::Assign{word(parameter.name), word(name_for(parameter, first))});
   } else {
     const std::size_t middle = (first + end) / 2;
-    block.emplace_back(statement::If{infix(word("blockIdx.z"), "<", word(concat(middle))),
+    block.emplace_back(statement::If{infix(word("blockIdx.x"), "<", word(name_for(first_block, middle))),
                                      pick_arguments(parameters, first, middle),
                                      pick_arguments(parameters, middle, end)});
   }
@@ -49,30 +51,38 @@ KernelSource joined(std::span<KernelSource> members) {
   Kernel kernel{
       concat(single.name, "_x", members.size()), single.headers, {}, single.threads, single.resident_blocks};
   KernelSource launch{.name = kernel.name, .grid = members.front().grid};
-  launch.grid.blocks[2] = std::ssize(members);
+  std::vector<Parameter> parameters = single.parameters;
+  parameters.push_back(first_block);
+  Expr& blocks = launch.grid.blocks[0] = 0;
   for (std::size_t member = 0; member < members.size(); ++member) {
-    for (const Parameter& parameter : single.parameters)
+    for (const Parameter& parameter : parameters)
       kernel.parameters.push_back({parameter.type, name_for(parameter, member)});
     std::ranges::copy(members[member].arguments, std::back_inserter(launch.arguments));
+    launch.arguments.emplace_back(argument::Integer{blocks, DType::Int32});
+    blocks += members[member].grid.blocks[0];
   }
-  for (const Parameter& parameter : single.parameters)
+  for (const Parameter& parameter : parameters)
     kernel.body.emplace_back(statement::Declare{parameter.type, parameter.name});
-  std::ranges::copy(pick_arguments(single.parameters, 0, members.size()), std::back_inserter(kernel.body));
+  std::ranges::copy(pick_arguments(parameters, 0, members.size()), std::back_inserter(kernel.body));
+  // It hides the built-in variable, so that each member counts its blocks from 0.
+  kernel.body.emplace_back(statement::Declare{
+      "uint3", "blockIdx", {}, braces({infix(word("::blockIdx.x"), "-", word(first_block.name))}), true});
   std::ranges::copy(single.body, std::back_inserter(kernel.body));
   launch.source = print_cuda(kernel);
+  launch.kernel = std::make_shared<const Kernel>(std::move(kernel));
   return launch;
 }
 
 }  // namespace
 
 std::vector<KernelSource> side_by_side(std::vector<KernelSource> launches) {
-  std::map<std::pair<std::string, std::array<Expr, 3>>, std::vector<KernelSource>> alike;
+  std::map<std::string, std::vector<KernelSource>> alike;
   for (KernelSource& launch : launches) {
-    std::vector<KernelSource>& members = alike[{launch.source, launch.grid.blocks}];
+    std::vector<KernelSource>& members = alike[launch.source];
     members.push_back(std::move(launch));
   }
   std::vector<KernelSource> fewer;
-  for (auto& [key, members] : alike) {
+  for (auto& [source, members] : alike) {
     const std::size_t most = members_that_fit(members.front());
     for (std::size_t first = 0; first < members.size(); first += most) {
       fewer.push_back(joined(std::span(members).subspan(first, std::min(most, members.size() - first))));

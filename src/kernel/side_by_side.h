@@ -7,8 +7,8 @@
 
 namespace warpweld {
 
-// `launches` are independent of each other. Those with the same source and grid are joined: the grid's third
-// axis counts them, and each block first picks its own set of arguments.
+// `launches` are independent of each other. Those with the same source are joined: their grids lie
+// end to end, and each block first picks its own set of arguments.
 std::vector<KernelSource> side_by_side(std::vector<KernelSource> launches);
 
 }  // namespace warpweld

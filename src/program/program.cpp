@@ -190,6 +190,12 @@ void Program::run(Host& host, const Invocation& invocation, std::span<Handle> ou
   execute(*binding, invocation, inputs, host, state_->runtime, outputs);
 }
 
+void Program::prepare(std::span<const std::int64_t> symbols, int ordinal) const {
+  CallKey key = state_->begin_key(symbols);
+  key.back() = ordinal;
+  state_->bind(key, state_->contract.expected_layouts(key), ordinal);
+}
+
 ProgramReport Program::explain(std::span<const std::int64_t> symbols, std::span<const std::int64_t> phases,
                                const Device& device) const {
   const std::shared_ptr<const Binding> binding = state_->rehearse(symbols, phases, device);

@@ -52,6 +52,9 @@ class Program {
   // the object that was passed in, and one that is a whole buffer is no view.
   void run(Host& host, const Invocation& invocation, std::span<Handle> outputs) const;
 
+  // Compiles now what a call with these symbols and aligned inputs will need.
+  void prepare(std::span<const std::int64_t> symbols, int ordinal) const;
+
   // Compiles what such a call would, and needs no GPU. `phases` has a `phase_of` for each input, or is
   // empty if all are aligned.
   ProgramReport explain(std::span<const std::int64_t> symbols, std::span<const std::int64_t> phases,

@@ -6,6 +6,7 @@
 
 #include "base/compiler_fault.h"
 #include "base/text.h"
+#include "kernel/dependent.h"
 #include "runtime/hash.h"
 #include "runtime/occupancy.h"
 
@@ -94,7 +95,9 @@ class PlanChooser {
       const std::vector<Plan>& plans = search.schedule->plans;
       while (!search.fault && search.next < plans.size() &&
              search.accepted.size() + search.on_trial.size() < search.wanted) {
-        search.fault = fault_of([&] { search.on_trial.push_back(lower(plans[search.next++])); });
+        const Plan& plan = plans[search.next++];
+        if (plan.is_last_resort && !search.flawed.empty()) continue;
+        search.fault = fault_of([&] { search.on_trial.push_back(lower(plan)); });
         lowered_any = true;
       }
     }
@@ -125,6 +128,7 @@ class PlanChooser {
     const std::vector<const Binary*> binaries = runtime_.compile(requests);
     for (std::size_t i = 0; i < kernels.size(); ++i) {
       kernels[i]->binary = binaries[i];
+      kernels[i]->source.grid.dependent &= can_start_early(binaries[i]->ptx);
       kernels[i]->loaded = &executor_.load(*binaries[i]);
     }
   }

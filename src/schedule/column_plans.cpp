@@ -90,14 +90,13 @@ class ColumnPlanner {
     // Lines beyond those that fill the GPU only add to the work of combining.
     const std::int64_t lines = std::min(divide_up(rows_, turn), divide_up(4 * resident_threads(), slots_));
 
-    for (const auto& [across, threads] :
-         {std::pair(line_, 2 * block_threads), {16 * line_, 2 * block_threads}, {4 * line_, block_threads}}) {
-      // Few columns are cut into narrow strips, which is cheaper than an exchange between blocks.
-      const bool is_small = slots_ * rows_ < 8 * resident_threads();
-      TeamPlan plan{.team = team(is_small ? across / 2 : across, lines, threads), .stream = turn};
+    // Few columns are cut into narrow strips, which is cheaper than an exchange between blocks.
+    const bool is_small = slots_ * rows_ < 8 * resident_threads();
+    const auto add = [&](int across, int threads, int each, int most_registers) {
+      TeamPlan plan{.team = team(is_small ? across / 2 : across, lines, threads), .stream = each};
       plan.resident_blocks =
-          resident_blocks(device_, plan.team.threads(), std::max(registers(turn), 64), shared_bytes(plan));
-      plan.team.blocks = split_for_balance(strips(plan.team), rows_ / (std::int64_t{plan.team.down} * turn),
+          resident_blocks(device_, plan.team.threads(), most_registers, shared_bytes(plan));
+      plan.team.blocks = split_for_balance(strips(plan.team), rows_ / (std::int64_t{plan.team.down} * each),
                                            std::int64_t{plan.resident_blocks} * device_.multiprocessors);
       // One block merges what all have left, a few results to a thread.
       plan.team.blocks = std::min(
@@ -107,7 +106,14 @@ class ColumnPlanner {
       else
         plan.resident_blocks = 0;
       plans_.push_back(plan);
-    }
+    };
+    // Threads that also compute and store leave memory idle meanwhile, unless several blocks take turns.
+    if (!sweeps_.list.front().stores.empty() && !is_small)
+      add(2 * line_, block_threads, std::min(turn, 2), 80);
+    const int usual_registers = std::max(registers(turn), 64);
+    add(line_, 2 * block_threads, turn, usual_registers);
+    add(16 * line_, 2 * block_threads, turn, usual_registers);
+    add(4 * line_, block_threads, turn, usual_registers);
   }
 
   // A strip in the smallest cluster that holds it.
@@ -147,6 +153,14 @@ class ColumnPlanner {
                                 std::int64_t{plan.team.down} * plan.team.blocks, most_kept));
   }
 
+  // As a few clusters do. Those of the largest size do not even find room on every multiprocessor.
+  bool leaves_much_idle(const Team& cluster) const {
+    const std::int64_t blocks = strips(cluster) * cluster.blocks;
+    if (cluster.blocks > 8 && burst_ == 1 && unit_ == 1)
+      return blocks <= 4 * std::int64_t{device_.multiprocessors};
+    return 2 * blocks < device_.multiprocessors && rows_ > 8192;
+  }
+
   // Most of a strip goes to shared memory: ptxas issues loads into many registers late, and they then wait in
   // turn.
   void add_persistent() {
@@ -164,11 +178,7 @@ class ColumnPlanner {
     add_on_chip(line_, block_threads, vectors_in(192), vectors_in(320), 128);
     if (rows_ <= std::int64_t{block_threads} / line_ * vectors_in(256)) return;
 
-    // A few clusters leave most multiprocessors idle.
-    const bool is_idle =
-        !plans_.empty() &&
-        strips(plans_.front().team) * plans_.front().team.blocks * 2 < device_.multiprocessors &&
-        rows_ > 8192;
+    const bool is_idle = !plans_.empty() && leaves_much_idle(plans_.front().team);
     const std::vector<TeamPlan> clusters = is_idle ? std::exchange(plans_, {}) : std::vector<TeamPlan>();
     // A team's exchange stalls its share of the GPU. Only with few teams is it worth reading again to have
     // fewer.

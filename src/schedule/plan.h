@@ -19,6 +19,7 @@ struct Target {
   const Device& device;
   Facts& facts;
   bool force_wide_offsets = false;  // For tests, which cannot afford tensors that need them.
+  bool is_one_of_many = false;      // The launch is shared with other lengths, so one plan should suit many.
 };
 
 // One way to run a segment.
@@ -29,6 +30,8 @@ struct Plan {
   // Returns the kernels to launch, in order, and appends the workspaces that they need to `buffers`.
   // The Target that the plan was made for must still exist, and may gain guards.
   std::function<std::vector<KernelSource>(std::vector<Buffer>& buffers)> lower;
+
+  bool is_last_resort = false;  // Slower than another plan that spills, so only for when none of those fits.
 };
 
 struct Refusal {

@@ -2,6 +2,7 @@
 // its plans.
 #include "schedule/schedulers.h"
 #include "schedule/team_plan.h"
+#include "schedule/two_passes.h"
 
 namespace warpweld {
 namespace {
@@ -16,15 +17,28 @@ Verdict schedule_sweeps(std::string_view name, const SharedSegment& segment, con
   if (const std::optional<Refusal> refusal = object(sweeps)) return *refusal;
 
   std::vector<Plan> plans;
+  std::optional<TwoPasses> passes = TwoPasses::cut(*segment, sweeps);
+  const auto add_two_passes = [&] {
+    if (!passes) return;
+    plans.push_back({name, "two passes", [=, cut = *passes](std::vector<Buffer>& buffers) {
+                       return cut.lower(name, *segment, target, buffers);
+                     }});
+    passes.reset();
+  };
   const auto add_plans = [&](const std::shared_ptr<const Sweeps>& way, bool with_last_resort) {
-    const Direction direction = way->geometry.direction;
-    std::vector<TeamPlan> team_plans =
-        (direction == Direction::Rows ? plan_rows : plan_columns)(*segment, *way, target);
-    if (!with_last_resort) team_plans.pop_back();
+    const std::vector<TeamPlan> team_plans = plan_teams(*segment, *way, target);
     for (const TeamPlan& plan : team_plans) {
-      plans.push_back({name, describe(plan, direction), [=](std::vector<Buffer>& buffers) {
+      const bool is_last = &plan == &team_plans.back();
+      if (is_last && !with_last_resort) break;
+      if ((is_last && !plans.empty()) || (passes && passes->reads_less(plan.streamed_share)))
+        add_two_passes();
+      plans.push_back({name, describe(plan, way->geometry.direction),
+                       [=](std::vector<Buffer>& buffers) {
                          return std::vector{lower_team_plan(name, *segment, *way, plan, target, buffers)};
-                       }});
+                       },
+                       is_last});
+      // If one cooperative plan spills, so do the others.
+      if (plan.exchange == Exchange::Grid) add_two_passes();
     }
   };
   if (sweeps.geometry.direction == Direction::Rows) {

@@ -31,6 +31,16 @@ Team lone_thread(const Segment& segment, const Geometry& geometry, Facts& facts)
   return team;
 }
 
+// The other rows of the launch fill the GPU, so a row only needs enough blocks not to be the last to finish.
+TeamPlan plan_for_many_lengths(const Segment& segment, Facts& facts) {
+  const Expr length = segment.points(segment.all());
+  const int blocks = facts.at_least(length, 1 << 22) ? 256 : facts.at_least(length, 1 << 17) ? 16 : 1;
+  const int width = vector_width(segment, facts);
+  return {.team = {.width = width, .across = block_threads, .blocks = blocks, .boundary = width},
+          .exchange = blocks > 1 ? Exchange::LastBlock : Exchange::None,
+          .stream = 4};
+}
+
 class RowPlanner {
  public:
   RowPlanner(const Segment& segment, const Sweeps& sweeps, const Target& target)
@@ -197,6 +207,7 @@ Team team_for_row(std::int64_t slots, int each, int most_threads, Team team) {
 }
 
 std::vector<TeamPlan> plan_rows(const Segment& segment, const Sweeps& sweeps, const Target& target) {
+  if (target.is_one_of_many && !sweeps.revisits_data()) return {plan_for_many_lengths(segment, target.facts)};
   return RowPlanner(segment, sweeps, target).plans();
 }
 

@@ -65,6 +65,7 @@ TeamPlan with_tiers(TeamPlan plan, std::int64_t slots, bool may_be_more, std::in
   if (rest > 0 || may_be_more)
     plan.stream =
         static_cast<int>(may_be_more || plan.burst > 1 ? turn : divide_up(rest, divide_up(rest, turn)));
+  plan.streamed_share = static_cast<double>(std::max<std::int64_t>(rest, 0)) / static_cast<double>(vectors);
   plan.resident_blocks = 1;
   return plan;
 }
@@ -76,6 +77,10 @@ TeamPlan with_teams(TeamPlan plan, std::int64_t tiles, std::int64_t needed, cons
   plan.team.blocks = places / plan.teams;
   plan.is_staggered = plan.teams > 1 && rounds >= 4;  // With fewer, the late start costs more than it saves.
   return plan;
+}
+
+std::vector<TeamPlan> plan_teams(const Segment& segment, const Sweeps& sweeps, const Target& target) {
+  return (sweeps.geometry.direction == Direction::Rows ? plan_rows : plan_columns)(segment, sweeps, target);
 }
 
 int split_for_balance(std::int64_t teams, std::int64_t turns, std::int64_t resident) {

@@ -42,6 +42,8 @@ struct TeamPlan {
   int burst =
       1;  // Consecutive slots that go to one thread. If several, each tier is taken so many at a time.
 
+  double streamed_share = 0;
+
   int kept_turn() const { return burst > 1 ? burst : 4; }
 
   bool is_staggered = false;  // Whether every other cooperative team starts late.
@@ -68,6 +70,7 @@ TeamPlan with_tiers(TeamPlan plan, std::int64_t slots, bool may_be_more, std::in
 TeamPlan with_teams(TeamPlan plan, std::int64_t tiles, std::int64_t needed, const Device& device);
 
 // Best first.
+std::vector<TeamPlan> plan_teams(const Segment& segment, const Sweeps& sweeps, const Target& target);
 std::vector<TeamPlan> plan_rows(const Segment& segment, const Sweeps& sweeps, const Target& target);
 std::vector<TeamPlan> plan_columns(const Segment& segment, const Sweeps& sweeps, const Target& target);
 

@@ -14,7 +14,8 @@ namespace {
 constexpr std::string_view name = "transpose";
 constexpr DeviceName store_pack{"pack.cuh", "store"};
 constexpr DeviceName lanes_between{"pack.cuh", "lanes_between"};
-constexpr int shortest_side = 12;
+// Along a shorter side, the elements that a warp loads one by one lie in few enough cache lines.
+constexpr int shortest_loaded_side = 5, shortest_stored_side = 12;
 
 struct Side {
   Axes axes;  // A run of neighbours in memory.
@@ -177,18 +178,21 @@ Verdict schedule_transpose(const SharedSegment& segment, const Target& target) {
       contiguous_run(*segment, first_offset, Axes::first(*loaded + 1) - Axes::only(*stored));
   const Axes stored_run = contiguous_run(*segment, store.offset, Axes::first(*stored + 1) - loaded_run);
   const Expr loaded_extent = segment->points(loaded_run), stored_extent = segment->points(stored_run);
-  if (!facts.at_least(min(loaded_extent, stored_extent), shortest_side))
+  if (!facts.at_least(loaded_extent, shortest_loaded_side) ||
+      !facts.at_least(stored_extent, shortest_stored_side))
     return Refusal{"a transposed axis is too short for a tile"};
 
   const int width = std::min(vector_width(*segment, facts), 8);
   std::vector<Plan> plans;
   for (const auto& [down, across, threads] :
        {std::tuple(8, 16, 256), {16, 16, 512}, {8, 8, 256}, {4, 4, 128}}) {
-    const int unit = std::max(width, 4);
+    const int unit = std::max(width, 4), tile = even_tile(loaded_extent, down * unit, width, facts);
+    const int stretch =
+        clamped(down * unit / tile, 1, 4);  // A thin tile is longer, to keep the threads busy.
     const TransposePlan plan{crossing,
                              store.offset,
-                             {loaded_run, even_tile(loaded_extent, down * unit, width, facts)},
-                             {stored_run, even_tile(stored_extent, across * unit, width, facts)},
+                             {loaded_run, tile},
+                             {stored_run, even_tile(stored_extent, stretch * across * unit, width, facts)},
                              threads,
                              width};
     if ((plan.loaded.tile + 2) * plan.stored.tile * bytes > target.device.shared_bytes_per_block * 3 / 4)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import samples
+import warpweld
 from harness import ARCHITECTURES, BF16, F16, check, check_calls, check_every_plan, kernels_of, name_of
 from samples import SAMPLES
 from warpweld._testing import overrides
@@ -177,3 +178,19 @@ def test_offsets_whose_terms_exceed_32_bits_and_cancel(new, dynamic):
         dynamic=dynamic,
     )
     check(lambda x: x.t().reshape(-1)[1:] + 1, new.whole(3, 50001), exact=True, dynamic=dynamic)
+
+
+@pytest.mark.host
+def test_a_large_norm_that_spills_still_uses_the_whole_gpu():
+    shape = (128, 256, 56, 56)
+
+    def fn(x, y, weight, bias):
+        a, b = (
+            torch.nn.functional.batch_norm(each, None, None, weight, bias, training=True) for each in (x, y)
+        )
+        return (a + b).relu()
+
+    x = torch.empty(shape, dtype=BF16, device="meta", memory_format=torch.channels_last)
+    weight = torch.empty(shape[1], dtype=BF16, device="meta")
+    report = warpweld.explain(fn, x, x.clone(), weight, weight.clone(), backward=True)
+    assert all(kernel.blocks >= 100 for kernel in report.kernels if kernel.bytes_moved > x.nbytes)

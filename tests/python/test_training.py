@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import warpweld
 from harness import BF16, F64, assert_same, check, check_calls, compile, counted, run_python
 from warpweld import progress
-from warpweld.lowering import libraries
+from warpweld._testing import overrides
+from warpweld.lowering import products
 
 
 def bytes_saved(fn, *args):
@@ -93,7 +94,8 @@ def test_explain_goes_on_after_a_graph_break_and_restores_the_arguments(new):
 
 
 def test_products_of_odd_sizes_get_aligned_operands(new, monkeypatch):
-    monkeypatch.setattr(libraries, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(products, "_LEAST_REUSE", 0)
     args = new.normal(131, 133, dtype=BF16), new.normal(129, 133, dtype=BF16), new.normal(129, dtype=BF16)
     fast = warpweld.jit(F.linear)
     check(F.linear, *args, compiled=fast, backward=True)
@@ -114,6 +116,58 @@ def test_a_convolution_keeps_eagers_layout_and_fuses_its_bias(new, backward):
 
     x, weight, bias = (new.normal(*shape, dtype=BF16) for shape in ((2, 8, 6, 7), (8, 8, 3, 3), (8,)))
     check(fn, x, weight / 8, bias, backward=backward, tolerance=0.06)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_convolutions_train_on_channels_last_tensors_that_are_saved_once(new, dynamic):
+    def fn(x, wide, pointwise, depthwise):
+        y = F.batch_norm(F.conv2d(x, wide, padding=1), None, None, training=True).tanh()
+        z = F.conv2d(F.avg_pool2d(y, 2), pointwise)
+        return F.conv2d(z.tanh(), depthwise, groups=16, padding=1), z
+
+    args = [
+        new.normal(*shape, dtype=BF16) / 4
+        for shape in ((2, 3, 6, 8), (8, 3, 3, 3), (16, 8, 1, 1), (16, 1, 3, 3))
+    ]
+    fast, saved = compile(fn, dynamic=dynamic), []
+    check(fn, *args, compiled=fast, backward=True, tolerance=0.06)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        fast(*(each.requires_grad_() for each in args))
+    images = [each for each in saved if each.shape == (2, 8, 6, 8) or each.shape == (2, 8, 3, 4)]
+    assert images and all(each.is_contiguous(memory_format=torch.channels_last) for each in images)
+
+
+@pytest.mark.parametrize("is_needed_later", [False, True])
+def test_an_activation_overwrites_a_product_only_if_nothing_else_needs_it(new, is_needed_later):
+    def fn(x, w):
+        product = x @ w
+        result = F.gelu(product) @ w
+        return result, product[:2] @ result[:64] if is_needed_later else result.sum()
+
+    args = new.normal(1024, 64), new.normal(64, 64) / 8
+    with overrides(device="tiny"):
+        check(fn, *args)
+        activation = warpweld.explain(fn, *args).kernels[0]
+    assert ("__restrict__ in" in activation.source) == is_needed_later
+
+
+def test_later_kernels_start_early_and_load_coherently():
+    x = torch.empty(64, 64, device="meta")
+    first, second = warpweld.explain(lambda x: (x.sin() @ x).softmax(1), x).kernels
+    assert "griddepcontrol" not in first.ptx
+    assert "griddepcontrol.wait" in second.ptx and "ld.global.nc" not in second.ptx
+    assert "griddepcontrol" not in warpweld.explain(lambda x: (x @ x).sin(), x, arch="sm_80").kernels[0].ptx
+
+
+def test_a_norm_saves_its_input_in_the_layout_that_the_gradient_arrives_in(new):
+    def fn(x, weight):  # As a group norm is on a GPU: its result is contiguous.
+        return F.silu(F.group_norm(x.contiguous(), 4, weight))
+
+    args = new.channels_last(3, 32, 16, 24, dtype=BF16), new.normal(32, dtype=BF16)
+    check(fn, *args, backward=True)
+    kernels = warpweld.explain(fn, *args, backward=True).kernels
+    large = [each for each in kernels if each.bytes_moved > args[0].nbytes]
+    assert len(large) == 3 and sum(each.bytes_moved for each in large) < 8.1 * args[0].nbytes
 
 
 def test_an_optimizer_step_with_clipping_is_eagers(new):
@@ -142,10 +196,10 @@ def test_hundreds_of_tensors_are_updated_in_a_handful_of_launches(new):
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         torch._foreach_add_(weights, torch._foreach_div(gradients, norm), alpha=-0.1)
 
-    lists = [[new.normal(size) for size in (33, 700) * 60] for _ in range(2)]
+    lists = [[new.normal(size) for size in (*range(5, 700, 7), *[33] * 20, 1 << 17)] for _ in range(2)]
     before = warpweld.stats().launches
     check(step, *lists, compiled=warpweld.jit(step))
-    assert warpweld.stats().launches - before <= 8
+    assert warpweld.stats().launches - before <= 10
 
 
 @pytest.mark.emulator

@@ -28,7 +28,8 @@ _library.define(
     "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 ops: Any = torch.ops.warpweld
-KERNELS_ONLY = (ops.products.default, ops.attention.default, ops.attention_backward.default)
+ATTENTION_PASSES = (ops.attention.default, ops.attention_backward.default)
+KERNELS_ONLY = (ops.products.default, *ATTENTION_PASSES)
 
 _LISTS = (Operand.masked_count, Operand.masked_indices, Operand.whole_count, Operand.whole_indices)
 _TRANSPOSED_LISTS = (

@@ -17,7 +17,7 @@ import warpweld
 from warpweld import progress
 from warpweld.attention import fusing_attention
 from warpweld.errors import OverlapError, UserError, notify_once
-from warpweld.frontend import compat, cudagraphs, faults, lost_writes, placement, saving, seeds, trace
+from warpweld.frontend import compat, cudagraphs, faults, lost_writes, placement, saved_layouts, saving, seeds, trace
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.compat import aot
 from warpweld.frontend.compat.aot import Convention
@@ -108,7 +108,7 @@ def trace_passes(
                 inputs,
                 compile_pass=compile_pass,
                 decompositions=decompositions(),
-                partition=aot.partitioner(_prepare_joint, saving.choose_saved),
+                partition=aot.partitioner(_prepare_joint, saving.choose_saved, saved_layouts.choose),
                 cache_tag=cache_tag,
             )
     finally:

@@ -6,11 +6,13 @@ gets narrow inputs and small statistics, and repeats the elementwise arithmetic 
 
 import math
 import operator
+from typing import cast
 
 import torch
 from torch import fx
 
 from warpweld import _core
+from warpweld.attention.operators import ATTENTION_PASSES
 from warpweld.frontend import compat
 from warpweld.frontend.compat import aot
 from warpweld.frontend.compat.aot import JointGraph
@@ -37,6 +39,17 @@ def _fuses(node: fx.Node) -> bool:
     if isinstance(value, torch.Tensor) and value.dtype not in CORE_DTYPES:
         return False
     return lowering_of(node.target) is not None or node.target is aten.copy_.default
+
+
+def _needs_in_memory(reader: fx.Node, node: fx.Node) -> bool:
+    if reader.target not in ATTENTION_PASSES:
+        return not _fuses(reader)
+    for operand in cast(tuple[fx.Node, ...], reader.args[:3]):  # Queries, keys and values.
+        while operand is not node and _is_view(operand):
+            operand = operand.all_input_nodes[0]
+        if operand is node:
+            return True
+    return False
 
 
 def _is_number(node: fx.Node) -> bool:
@@ -85,7 +98,7 @@ class _Costs:
             return False
         if self.joint.is_forward(reader):
             return _fuses(reader) and self.stage[reader] > self.stage[node] > 0
-        return not _fuses(reader)
+        return _needs_in_memory(reader, node)
 
     def of_saving(self, node: fx.Node) -> int:
         value = compat.value_of(node)
@@ -103,7 +116,7 @@ class _Costs:
             return _UNCUTTABLE
         size = value.element_size() * math.prod(compat.hint_of(size, default=4096) for size in value.shape)
         is_stored_anyway = not _fuses(node) or any(
-            reader.op == "output" or (self.joint.is_forward(reader) and not _fuses(reader))
+            reader.op == "output" or (self.joint.is_forward(reader) and _needs_in_memory(reader, node))
             for reader in self.readers[node]
         )
         return size if is_stored_anyway else 2 * size
@@ -126,15 +139,16 @@ def mask_by_arguments(graph: fx.Graph) -> None:
 def _large_sources(node: fx.Node) -> set[fx.Node]:
     """The values of its own shape from which cheap arithmetic leads to it."""
 
-    def shape(each: fx.Node) -> list[object]:
-        return [*map(compat.expression_of, getattr(compat.value_of(each), "shape", ()))]
-
     seen, pending, sources = {node}, [node], set()
     while pending and len(seen) <= _LONGEST_NORM:
         if lowering_of((current := pending.pop()).target) not in CHEAP:
             sources.add(current)
             continue
-        fresh = [each for each in current.all_input_nodes if each not in seen and shape(each) == shape(node)]
+        fresh = [
+            each
+            for each in current.all_input_nodes
+            if each not in seen and compat.shape_of(each) == compat.shape_of(node)
+        ]
         seen.update(fresh)
         pending += fresh
     return set() if pending else sources

@@ -51,8 +51,8 @@ def home_device(trace: Trace) -> torch.device:
 
 
 class Translator:
-    def __init__(self, trace: Trace, is_inference: bool, at_fault: Collection[Step] = ()) -> None:
-        self.trace, self._is_inference, self.at_fault = trace, is_inference, at_fault
+    def __init__(self, trace: Trace, at_fault: Collection[Step] = ()) -> None:
+        self.trace, self.at_fault = trace, at_fault
         self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
         self.graph = Graph()
@@ -261,9 +261,7 @@ class Translator:
             values = [0] * len(results)
         else:
             call = functools.partial(self._call_library, step)
-            lowered = lowering(
-                Operation(self.graph, results, wanted, self._is_inference, call), *args, **kwargs
-            )
+            lowered = lowering(Operation(self.graph, results, wanted, call), *args, **kwargs)
             if lowered is NotImplemented:
                 raise Unsupported("it is a library's")
             values = [lowered] if isinstance(lowered, Value) else lowered
@@ -321,10 +319,11 @@ class Translator:
                 bound[item] = self._root(value, type_, layout.strides, memory=value.node)
         return list(bound.values()) if isinstance(step.type, tuple) else bound[None]
 
-    def _call_library(self, step: Step, result: Result, *args: Any, **kwargs: Any) -> Value:
-        return self._returned(
-            self._external(step, *calls.bind(step.target, args, kwargs), reason=""), 0, result
-        )
+    def _call_library(
+        self, step: Step, results: Sequence[Result | None], *args: Any, **kwargs: Any
+    ) -> list[Value | None]:
+        external = self._external(step, *calls.bind(step.target, args, kwargs), reason="")
+        return [result and self._returned(external, item, result) for item, result in enumerate(results)]
 
     def _external(
         self, step: Step, call: Call, operands: list[Tensor], sizes: list[Size], reason: str
@@ -333,7 +332,9 @@ class Translator:
         in_order = calls.has_effects(step) or bool(call.reads or call.keeps)
         nodes = [each.readable() if calls.is_library(step.target) else each.resident() for each in operands]
         self.externals.append((step, call, reason))
-        return self.graph.builder.external(len(self.externals) - 1, nodes, sizes, in_order)
+        return self.graph.builder.external(
+            len(self.externals) - 1, nodes, sizes, in_order, calls.is_library(step.target) and not call.keeps
+        )
 
     def _returned(self, external: int, item: int, layout: Result) -> Value:
         dtype = CORE_DTYPES[layout.dtype]

@@ -37,10 +37,9 @@ class Operation:
     graph: Graph
     results: Sequence[Result | None]
     wanted: Sequence[bool] = (True,)  # Whether anything uses each result.
-    is_inference: bool = False
 
-    # For `feeds`: calls the operator itself on other arguments, given the result that it will have.
-    call: Callable[..., Value] = NotImplemented
+    # For `feeds`: calls the operator itself on other arguments, given the results that it will have.
+    call: Callable[..., list[Any]] = NotImplemented
 
     @property
     def first(self) -> Result:

@@ -50,6 +50,7 @@ class Graph:
         self.hints: list[int] = []  # Each symbol's value in the call that was traced.
         self.residents: dict[tuple[int, Shape], int] = {}  # Where a value lies with certain strides.
         self.padded: dict[tuple[object, ...], Tensor] = {}  # Operands of matrix products, to share.
+        self.channels_last: dict[int, Tensor] = {}  # Operands of convolutions, by node.
         # Sums that a lowering knows without adding anything up, by node and axis, with that axis kept.
         self.known_sums: dict[tuple[int, int], Value] = {}
 

@@ -26,7 +26,7 @@ class Programs : public testing::Test {
     host.on_call = [](int, std::span<const Handle> operands, auto, std::span<HostTensor> results) {
       std::ranges::copy(HeapHost::at(operands[0]).values(), HeapHost::at(results[0].handle).floats());
     };
-    return graph.returned(graph.external(7, {x}, {}, false), 0, Float32, graph[x].shape, {1});
+    return graph.returned(graph.external(7, {x}, {}, false, false), 0, Float32, graph[x].shape, {1});
   }
 
   static HeapHost::Tensor slice(HeapHost::Tensor tensor, std::int64_t start, std::int64_t size,

@@ -3,6 +3,8 @@ and `warpweld.host`, which must not import Dynamo.
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -94,6 +96,11 @@ def expression_of(number: Any) -> Any:
     return int(expression) if isinstance(expression, sympy.Integer) else expression
 
 
+def shape_of(node: fx.Node) -> tuple[Any, ...]:
+    """Empty unless it is a tensor. Comparing two adds no guard."""
+    return tuple(map(expression_of, getattr(value_of(node), "shape", ())))
+
+
 def hint_of(number: Any, default: int) -> int:
     """The value in the call that is being traced, asked without a guard. One that depends on data has none."""
     hint = number.node.hint if isinstance(number, SYMBOLIC_NUMBERS) else number
@@ -108,6 +115,20 @@ def lowest_value(number: torch.SymInt) -> int | None:
 def is_known_empty(tensor: torch.Tensor) -> bool:
     """Asking plainly is an error if a size depends on data."""
     return statically_known_true(tensor.numel() == 0)
+
+
+def known_format(value: Any) -> torch.memory_format | None:
+    """Of a dense tensor with four axes, asked without a guard."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.ndim != 4:
+        return None
+    for layout, order in ((torch.contiguous_format, (3, 2, 1, 0)), (torch.channels_last, (1, 3, 2, 0))):
+        strides = itertools.accumulate((value.shape[axis] for axis in order), operator.mul, initial=1)
+        if all(
+            statically_known_true(value.stride(axis) == each)
+            for axis, each in zip(order, strides, strict=False)
+        ):
+            return layout
+    return None
 
 
 def is_plain_tensor(value: Any) -> bool:

@@ -123,9 +123,14 @@ def _overwritten(joint: fx.Graph) -> set[fx.Node]:
 
 
 def partitioner(
-    prepare: Callable[[fx.GraphModule], None], choose_saved: Callable[[JointGraph], list[fx.Node]]
+    prepare: Callable[[fx.GraphModule], None],
+    choose_saved: Callable[[JointGraph], list[fx.Node]],
+    finish: Callable[[fx.Graph, fx.Graph, int], None],
 ) -> Callable[..., Any]:
-    """PyTorch's, which knows of collectives, effects and checkpoints, with another choice of what to save."""
+    """PyTorch's, which knows of collectives, effects and checkpoints, with another choice of what to save.
+
+    `finish` may edit both passes. It is told how many results of the forward pass precede the saved ones.
+    """
     stock_choice = partitioners.choose_saved_values_set
 
     def choose(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
@@ -144,7 +149,9 @@ def partitioner(
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         prepare(joint)
         with mock.patch.object(partitioners, "choose_saved_values_set", choose):
-            return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+            forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+        finish(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+        return forward, backward
 
     return partition
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions stay with cuBLAS and cuDNN, and get the operands that those are fast on."""
+"""Matrix products stay with cuBLAS, and get the operands that it is fast on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from warpweld import _core
-from warpweld.lowering.table import Operation, Result, aten, decomposes, feeds
-from warpweld.lowering.value import CORE_DTYPES, Shape, Size, Tensor, Value
+from warpweld.lowering.table import Operation, Result, aten, feeds
+from warpweld.lowering.value import Shape, Size, Tensor
 from warpweld.lowering.views import pad
 
 _VECTOR_BYTES = 16
 
 # Padding costs a pass over an operand, which pays once the product does this many multiplications per element.
-_LEAST_REUSE = 128
+_LEAST_REUSE = 512
 _LEAST_MULTIPLICATIONS = 1 << 30
 
 
@@ -70,45 +70,5 @@ def aligned_product(op: Operation, *operands: Tensor, **factors: Any) -> Any:
         _grown(b, [more_depth, more_columns]),
     ]
     shape = (rows + more_rows, columns + more_columns)
-    product = op.call(Result(op.dtype, shape, _contiguous(shape)), *padded, **factors)
+    (product,) = op.call([Result(op.dtype, shape, _contiguous(shape))], *padded, **factors)
     return product.slice(0, 0, rows).slice(1, 0, columns)
-
-
-def _channels_last(shape: Shape) -> Shape:
-    batch, *spatial, channels = _contiguous((shape[0], *shape[2:], shape[1]))
-    return batch, channels, *spatial
-
-
-@feeds(aten.convolution.default)
-def channels_last_convolution(
-    op: Operation, x: Tensor, weight: Tensor, bias: Value | None, *settings: Any
-) -> Any:
-    """cuDNN's kernels for 16-bit floats work on channels-last tensors, and it would transpose others twice.
-
-    The kernels on either side can take up this layout for nothing. Saved tensors could not, so not in training.
-    """
-    groups = settings[-1]
-    is_eligible = x.rank == 4 and x.dtype.itemsize == 2 and groups == 1 and op.is_inference
-    if not is_eligible or _shortfall(x.shape[1], x.dtype) or op.first.strides == _channels_last(op.shape):
-        return NotImplemented
-    x, weight = (Tensor(each, _channels_last(each.shape)) for each in (x, weight))
-    return op.call(Result(op.dtype, op.shape, _channels_last(op.shape)), x, weight, bias, *settings)
-
-
-@decomposes(aten.convolution.default)
-def convolution_then_bias(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any
-) -> Any:
-    """Eager adds the bias in a kernel of its own. Here it joins the next one."""
-    if bias is None or x.dtype not in CORE_DTYPES or not x.is_floating_point():
-        return NotImplemented
-    return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (x.ndim - 2))
-
-
-@decomposes(aten.convolution_backward.default)
-def convolution_backward_then_bias(grad: torch.Tensor, *arguments: Any) -> Any:
-    *others, wanted = arguments
-    if not wanted[2] or grad.dtype not in CORE_DTYPES:
-        return NotImplemented
-    grad_x, grad_weight, _ = aten.convolution_backward.default(grad, *others, [*wanted[:2], False])
-    return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)])

@@ -1,0 +1,82 @@
+"""The layouts of saved images. No user sees them, so they can be those that suit the kernels."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from warpweld.frontend import compat
+from warpweld.lowering import convolutions
+from warpweld.lowering.table import CHEAP, aten, lowering_of
+from warpweld.lowering.value import CORE_DTYPES
+
+
+def _shapes_around_convolutions(forward: fx.Graph) -> set[tuple[Any, ...]]:
+    return {
+        compat.shape_of(each)
+        for node in forward.find_nodes(op="call_function", target=aten.convolution.default)
+        if convolutions.wants_channels_last(compat.value_of(node.all_input_nodes[0]))
+        for each in (node, node.all_input_nodes[0])
+    }
+
+
+def _reached(starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]) -> set[fx.Node]:
+    """Without passing a call of PyTorch's."""
+    found, pending = set(), list(starts)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in found and (node.op == "placeholder" or lowering_of(node.target)):
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def _formats_of_gradients(backward: fx.Graph) -> dict[str, torch.memory_format]:
+    """For saved tensors that are reduced together with a gradient that arrives: a kernel follows one layout."""
+    formats = {}
+    for gradient in backward.find_nodes(op="placeholder"):
+        if not gradient.name.startswith("tangents") or not (
+            layout := compat.known_format(compat.value_of(gradient))
+        ):
+            continue
+        users = _reached([gradient], operator.attrgetter("users"))
+        reducers = [node for node in users if lowering_of(node.target) not in CHEAP]
+        for node in _reached(reducers, operator.attrgetter("all_input_nodes")):
+            if node.op == "placeholder" and compat.shape_of(node) == compat.shape_of(gradient):
+                formats[node.name] = layout
+    return formats
+
+
+def _restore(argument: fx.Node, saved: torch.Tensor, layout: torch.memory_format) -> None:
+    """The rest of the pass was traced with the old layout. The copy back to it is never made."""
+    graph = argument.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        restored = graph.call_function(aten.clone.default, (argument,), {"memory_format": layout})
+    argument.replace_all_uses_with(restored, functools.partial(operator.is_not, restored))
+    restored.meta["val"], argument.meta["val"] = compat.value_of(argument), saved
+
+
+def choose(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
+    convolved, formats = _shapes_around_convolutions(forward), _formats_of_gradients(backward)
+    arguments = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    results: list[Any] = compat.pytree.tree_leaves(forward.output_node().args)
+    for place, node in list(enumerate(results))[visible:]:
+        layout = compat.known_format(value := compat.value_of(node))
+        if layout is None or value.dtype not in CORE_DTYPES or node.name not in arguments:
+            continue
+        if compat.shape_of(node) in convolved:
+            if layout == torch.channels_last or node.op == "placeholder" or node in results[:visible]:
+                continue
+            copy, settings = convolutions.ops.channels_last.default, {}
+        elif formats.get(node.name, layout) != layout:
+            copy, settings = aten.clone.default, {"memory_format": formats[node.name]}
+        else:
+            continue
+        with forward.inserting_before(forward.output_node()):
+            results[place] = forward.call_function(copy, (node,), settings)
+        results[place].meta["val"] = copy(value, **settings)
+        _restore(arguments[node.name], results[place].meta["val"], layout)
+    forward.output_node().args = (tuple(results),)

@@ -1,0 +1,25 @@
+#include "kernel/dependent.h"
+
+#include "kernel/ir.h"
+
+namespace warpweld {
+
+KernelSource as_dependent(KernelSource launch) {
+  if (launch.grid.cooperative) return launch;
+  Kernel kernel = *launch.kernel;
+  std::vector<Value> pointers;
+  for (std::size_t i = 0; i < launch.arguments.size(); ++i) {
+    if (std::holds_alternative<argument::Pointer>(launch.arguments[i]))
+      pointers.push_back(word(kernel.parameters[i].name));
+  }
+  kernel.headers.emplace("dependent_launch.cuh");
+  kernel.body.emplace(kernel.body.begin(), statement::Evaluate{word("await_earlier_kernels")(pointers)});
+  launch.grid.dependent = true;
+  launch.source = "#define WW_DEPENDENT\n" + print_cuda(kernel);
+  launch.kernel = nullptr;
+  return launch;
+}
+
+bool can_start_early(std::string_view ptx) { return ptx.find("ld.global.nc") == std::string_view::npos; }
+
+}  // namespace warpweld

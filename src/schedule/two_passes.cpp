@@ -1,0 +1,111 @@
+#include "schedule/two_passes.h"
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "schedule/access.h"
+#include "schedule/schedulers.h"
+#include "schedule/team_plan.h"
+
+namespace warpweld {
+namespace {
+
+bool is_computed(const Term& term) {
+  return term.as<term::Elementwise>() != nullptr || term.as<term::Cast>() != nullptr ||
+         term.as<term::Result>() != nullptr;
+}
+
+int major_bytes(const Segment& segment, TermId id) {
+  return segment[id].as<term::Load>() != nullptr && is_major(segment, id) ? size_of(segment[id].dtype) : 0;
+}
+
+// Without the terms that no store needs.
+Segment pruned(const Segment& segment, const std::vector<Expr>& point) {
+  SegmentBuilder builder(segment.extents);
+  builder.append(segment, point);
+  return std::move(builder).finish();
+}
+
+// The second kernel starts where the first has ended, with what is still in L2.
+std::vector<Expr> from_the_end(const Segment& segment, Facts& facts) {
+  std::vector<Expr> point = coordinates(segment.extents);
+  if (point.size() > 1 && facts.is_multiple(segment.points(segment.all() - Axes::only(0)), vector_bytes))
+    point[0] = segment.extents[0] - 1 - point[0];
+  return point;
+}
+
+}  // namespace
+
+std::optional<TwoPasses> TwoPasses::cut(const Segment& segment, const Sweeps& sweeps) {
+  const Sweep& last = sweeps.list.back();
+  if (!sweeps.revisits_data() || !last.reductions.empty()) return {};
+  TwoPasses passes(sweeps.geometry);
+  passes.late_ = last.stores;
+  std::ranges::copy(last.turned, std::back_inserter(passes.late_));
+  passes.early_ = sweeps.summaries;
+  for (const Sweep& sweep : std::span(sweeps.list).first(sweeps.list.size() - 1)) {
+    for (const Store& store : sweep.stores) {
+      passes.early_.push_back(store);
+      const Term& value = segment[store.value];
+      if (is_computed(value) && value.dtype == store.dtype && value.axes == segment.all() && !store.scatters)
+        passes.read_back_.emplace(store.value, term::Load{store.buffer, store.offset});
+    }
+  }
+
+  const std::vector<TermId> roots = last.roots(segment);
+  for (const TermId id : needed_for(segment, roots, {}))
+    passes.bytes_of_last_sweep_ += major_bytes(segment, id);
+
+  std::set<TermId> frontier;
+  const auto is_ready = [&](TermId id) {
+    const bool is_summary = is_computed(segment[id]) && !segment[id].axes.meets(sweeps.geometry.walked);
+    if (is_summary || passes.read_back_.contains(id)) frontier.insert(id);
+    return frontier.contains(id);
+  };
+  for (const TermId id : needed_for(segment, roots, is_ready)) {
+    const auto* load = segment[id].as<term::Load>();
+    if (load != nullptr && std::ranges::count(passes.early_, load->buffer, &Store::buffer) > 0) return {};
+    passes.bytes_of_second_pass_ += major_bytes(segment, id);
+  }
+  for (const TermId id : frontier) {
+    if (passes.read_back_.contains(id))
+      passes.bytes_of_second_pass_ += size_of(segment[id].dtype);
+    else
+      passes.handed_over_.push_back(id);
+  }
+  return passes;
+}
+
+std::vector<KernelSource> TwoPasses::lower(std::string_view scheduler, const Segment& segment,
+                                           const Target& target, std::vector<Buffer>& buffers) const {
+  const std::vector<Expr> point = coordinates(segment.extents);
+  Segment first{segment.extents, segment.terms, early_};
+  std::map<TermId, term::Load> loads = read_back_;
+  for (const TermId id : handed_over_) {
+    const Axes domain = segment[id].axes | (segment.all() - geometry_.walked - geometry_.grouped);
+    Expr offset;
+    for (const int axis : domain.list()) offset = offset * segment.extents[axis] + point[axis];
+    const auto workspace = static_cast<BufferId>(buffers.size());
+    buffers.push_back({Buffer::Kind::Allocated, segment[id].dtype, segment.points(domain)});
+    first.stores.push_back({workspace, segment[id].dtype, offset, id, domain});
+    loads.emplace(id, term::Load{workspace, offset});
+  }
+  first = pruned(first, point);
+  const Sweeps sweeps = order_sweeps(
+      first, geometry_of(first, geometry_.direction, geometry_.walked, geometry_.grouped, target.facts),
+      first.find<term::Combine>(), first.stores);
+  const TeamPlan plan = plan_teams(first, sweeps, target).front();
+  std::vector kernels{lower_team_plan(scheduler, first, sweeps, plan, target, buffers)};
+
+  SegmentBuilder builder(segment.extents);
+  builder.append({segment.extents, segment.terms, late_}, point, [&](TermId id, const TermOp&) {
+    return loads.contains(id) ? std::optional(builder.add(loads.at(id), segment[id].dtype)) : std::nullopt;
+  });
+  Segment second = normalize(pruned(builder.segment(), point), target.facts);
+  second = pruned(second, from_the_end(second, target.facts));
+  std::ranges::move(schedule(second, target).plans.at(0).lower(buffers), std::back_inserter(kernels));
+  return kernels;
+}
+
+}  // namespace warpweld
