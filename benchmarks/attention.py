@@ -150,6 +150,9 @@ MORE_ATTENTION = [
     attention(2, 16, 4096, 4096, 64, train=True, family="attention_training"),
     attention(2, 16, 4096, 4096, 128, train=True, family="attention_training"),
     attention(64, 12, 197, 197, 64, train=True, family="attention_training"),
+    attention(2, 8, 4096, 77, 40, train=True, family="attention_training"),
+    attention(1, 16, 2048, 2048, 128, causal=True, train=True, group=16, family="attention_training"),
+    attention(2, 16, 2048, 2048, 160, train=True, family="attention_training"),
     _packed(4, 32, 2048, 64),
 ]
 

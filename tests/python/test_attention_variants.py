@@ -149,6 +149,16 @@ def test_einsum_on_three_axes(new):
     )
 
 
+@pytest.mark.parametrize("beta", [0, pytest.param(0.5, marks=pytest.mark.thorough)])
+def test_baddbmm_and_a_softmax_cast_like_its_scores(new, beta):
+    def attention(q, k, v, bias):
+        scores = torch.baddbmm(bias if beta else bias * math.nan, q, k.mT, beta=beta, alpha=0.2)
+        return torch.bmm(scores.softmax(-1).type_as(scores), v)
+
+    args = [new.normal(2, 24, size, dtype=F16) for size in (8, 8, 8, 24)]
+    check_attention(attention, *args, backward=bool(beta))
+
+
 def test_a_query_that_sees_nothing_gives_nan_as_softmax_does(new):
     hidden = new.integers(0, 4, 20, 90) == 0
     hidden[3] = True

@@ -97,21 +97,17 @@ def has_repeated_keys(node: fx.Node) -> bool:
 
 def read_as_groups(attention: fx.Node) -> bool:
     """Takes the repetition out of a call whose first arguments are queries, keys and values."""
-    q, k, v = map(compat.value_of, attention.args[:3])
+    arguments: Any = attention.args
+    q, k, v = map(compat.value_of, arguments[:3])
     if min(x.ndim for x in (q, k, v)) < 3 or not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         return False
-    keys, values = map(_find_repeat, attention.args[1:3])
+    keys, values = map(_find_repeat, arguments[1:3])
     if keys is None or values is None or keys.heads != values.heads:
         return False
     if not _is_undisturbed(keys, attention) or not _is_undisturbed(values, attention):
         return False
     with attention.graph.inserting_before(attention):
-        attention.args = (
-            attention.args[0],
-            _without_repeat(keys),
-            _without_repeat(values),
-            *attention.args[3:],
-        )
+        attention.args = (arguments[0], _without_repeat(keys), _without_repeat(values), *arguments[3:])
     return True
 
 

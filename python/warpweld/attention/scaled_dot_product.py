@@ -57,7 +57,8 @@ def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
     """A call is fused as it is traced. All that is left to do in Dynamo's graph is to see repeated heads."""
     out = compat.value_of(node)
     operands = [compat.value_of(each) for each in node.all_input_nodes]
-    q, k, v = map(compat.value_of, node.args[:3])
+    arguments: Any = node.args
+    q, k, v = map(compat.value_of, arguments[:3])
     if not can_fuse(q, k, v, operands, out.dtype, out.requires_grad) or not read_as_groups(node):
         return False
     node.update_kwarg("enable_gqa", True)

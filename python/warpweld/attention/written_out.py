@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 
-from warpweld.attention.elementwise import argument, is_copy, is_elementwise, name_of, only_computes
+from warpweld.attention.elementwise import (
+    argument,
+    is_copy,
+    is_elementwise,
+    name_of,
+    only_computes,
+    writes_in_place,
+)
 from warpweld.attention.function import attend_like, can_fuse
 from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.frontend import compat
@@ -21,6 +28,8 @@ class _Product:
     left: fx.Node
     right: fx.Node
     is_transposed: bool
+    factor: float = 1
+    addends: Sequence[tuple[fx.Node, float]] = ()  # Each with a factor of its own.
 
     def right_as_rows(self, wanted_transposed: bool) -> Tensor:
         right: Tensor = compat.value_of(self.right)
@@ -49,6 +58,21 @@ def _as_product(node: fx.Node) -> _Product | None:
     if not is_batched or right[-2:] not in (left[-1] + result[-1], result[-1] + left[-1]):
         return None
     return _Product(node, operands[0], operands[1], is_transposed=right[-1] == left[-1])
+
+
+def _as_first_product(node: fx.Node) -> _Product | None:
+    if name_of(node) != "baddbmm":
+        return _as_product(node)
+    alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
+    if (
+        len(node.args) != 3
+        or writes_in_place(node)
+        or not isinstance(alpha, int | float)
+        or not isinstance(beta, int | float)
+    ):
+        return None
+    addend, left, right = cast(Sequence[fx.Node], node.args)
+    return _Product(node, left, right, False, alpha, [(addend, beta)] if beta else [])
 
 
 def _dropout_rate(node: fx.Node) -> float | None:
@@ -82,13 +106,13 @@ def softmax_before(node: fx.Node) -> fx.Node | None:
     return weights if weights and name_of(weights) == "softmax" else None
 
 
-def _find_scores(softmax: fx.Node) -> tuple[_Product, list[fx.Node]] | None:
+def _find_scores(path: Sequence[fx.Node]) -> tuple[_Product, list[fx.Node]] | None:
     """The product of queries and keys, and all that uses it before the softmax, which nothing else may use."""
-    last = argument(softmax, 0, "input")
+    last = argument(path[0], 0, "input")
     frontier, seen = [last], {last}
     for node in frontier:
-        if product := _as_product(node):
-            if (scores := _elementwise_users(node, softmax)) and last in scores:
+        if product := _as_first_product(node):
+            if (scores := _elementwise_users(node, path)) and last in scores:
                 return product, scores
             continue
         inputs = [
@@ -101,20 +125,21 @@ def _find_scores(softmax: fx.Node) -> tuple[_Product, list[fx.Node]] | None:
     return None
 
 
-def _elementwise_users(product: fx.Node, softmax: fx.Node) -> list[fx.Node] | None:
+def _elementwise_users(product: fx.Node, path: Sequence[fx.Node]) -> list[fx.Node] | None:
+    """`path` starts with the softmax. Its other nodes may use scores for their dtype."""
     scores, node = [product], product.next
-    while node is not softmax:
+    while node is not path[0]:
         if any(each in scores for each in node.all_input_nodes):
             if not is_elementwise(node, scores):
                 return None
             scores.append(node)
         node = node.next
-    return (
-        scores if all(user is softmax or user in scores for each in scores for user in each.users) else None
-    )
+    return scores if all(user in path or user in scores for each in scores for user in each.users) else None
 
 
-def _outline(scores: Sequence[fx.Node], last: fx.Node) -> tuple[fx.GraphModule, list[fx.Node]]:
+def _outline(
+    product: _Product, scores: Sequence[fx.Node], last: fx.Node
+) -> tuple[fx.GraphModule, list[fx.Node]]:
     """The change as a function of the products and of the other nodes that it reads. Scores stay in float32."""
     captures = [
         each
@@ -123,10 +148,15 @@ def _outline(scores: Sequence[fx.Node], last: fx.Node) -> tuple[fx.GraphModule, 
         for each in node.all_input_nodes
         if each not in scores
     ]
-    captures = list(dict.fromkeys(captures))
+    captures = list(dict.fromkeys([*(addend for addend, _ in product.addends), *captures]))
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"operand{i}") for i, node in enumerate([scores[0], *captures])}
-    copies[scores[0]] = graph.call_method("clone", (copies[scores[0]],))
+    start = graph.call_method(
+        "mul", (copies[scores[0]], product.factor)
+    )  # Also a copy, which may be written to.
+    for addend, factor in product.addends:
+        start = graph.call_method("add", (start, copies[addend]), {"alpha": factor})
+    copies[scores[0]] = start
     for node in scores[1:]:
         if is_copy(node):
             source: Any = node.args[0]
@@ -163,7 +193,7 @@ def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     weights = compat.value_of(softmax)
     if not isinstance(weights, Tensor) or argument(softmax, 1, "dim", "axis") not in (-1, weights.ndim - 1):
         return False
-    if not (after := _follow_weights(softmax)) or not (before := _find_scores(softmax)):
+    if not (after := _follow_weights(softmax)) or not (before := _find_scores(after[0])):
         return False
     (path, dropout, second), (first, scores) = after, before
     result, replaced = compat.value_of(second.node), [*scores, *path, second.node]
@@ -182,7 +212,7 @@ def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     if not is_uniform or not can_fuse(q, k, v, [weights], result.dtype, result.requires_grad):
         return False
 
-    change, captures = _outline(scores, argument(softmax, 0, "input"))
+    change, captures = _outline(first, scores, argument(softmax, 0, "input"))
     module.add_submodule(name := f"change_before_{softmax.name}", change)
     with module.graph.inserting_before(second.node):
         transposed = not first.is_transposed, second.is_transposed
