@@ -95,6 +95,16 @@ def test_every_plan_on_a_full_gpu(new, size, plan):
         check_attention(causal, *operands(new, 500, size=size, batch=33, heads=4), backward=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("plan", range(3))
+@pytest.mark.parametrize("size", [40, 64, 96, 128])
+def test_one_backward_kernel_on_a_full_gpu(new, size, plan):
+    args = operands(new, 2100, size=size, batch=3, heads=8, key_heads=4)
+    with overrides(plan=plan):
+        assert "all gradients" in attention_plans(causal, *args, backward=True)[-1]
+        check_attention(causal, *args, backward=True)
+
+
 @pytest.mark.emulator
 @pytest.mark.parametrize("size", [40, 128, 256])
 def test_gpus_without_wgmma_run_forward(new, size):
@@ -411,9 +421,10 @@ def test_memory_is_linear_in_the_length():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spread", [1, 8, 40])
+@pytest.mark.parametrize("length", [1000, 2100])
 @pytest.mark.parametrize(("size", "dtype"), [(40, F16), (64, BF16), (128, F16)], ids=name_of)
-def test_errors_are_at_most_twice_those_of_flash_attention(new, size, dtype, spread):
-    q, k, v = operands(new, 1000, size=size, heads=4, dtype=dtype)
+def test_errors_are_at_most_twice_those_of_flash_attention(new, size, dtype, length, spread):
+    q, k, v = operands(new, length, size=size, heads=4, dtype=dtype)
     args = q * spread, k, v
     wanted = in_float64(causal, args, backward=True)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -425,15 +436,16 @@ def test_errors_are_at_most_twice_those_of_flash_attention(new, size, dtype, spr
 
 
 @pytest.mark.gpu
-def test_65536_tokens_run_and_gradients_repeat_bit_for_bit(new):
+def test_65536_tokens_run_and_gradients_can_repeat_bit_for_bit(new):
     args, compiled = operands(new, 65536, size=64), compile(causal)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        peer = results_and_gradients(causal, twins(args), backward=True)
+    with counted():
+        usual = results_and_gradients(compiled, twins(args), backward=True)
     with counted(), deterministic():
         first, second = (results_and_gradients(compiled, twins(args), backward=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        assert (
-            max(map(relative_error, first, results_and_gradients(causal, twins(args), backward=True))) < 2e-3
-        )
+    assert max(map(relative_error, [*usual, *first], peer * 2)) < 2e-3
 
 
 def test_a_cache_that_grows_compiles_a_few_kernels(new):
