@@ -301,6 +301,17 @@ def test_jit_makes_one_kernel_for_each_set_of_values():
     assert len({filled([2], value) for value in (0, 0.0, -0.0, False)}) == 4
     assert filled([2], 1.5)().tolist() == [1.5, 1.5]
 
+    class Settings:
+        pass
+
+    settings, filled_as_set = (
+        Settings(),
+        T.jit(lambda settings: filled([2], settings.value).prim_func, out_idx=0),
+    )
+    for value in (1.5, 0.0):
+        settings.value = value
+        assert filled_as_set(settings)().tolist() == [value] * 2
+
 
 # Other libraries
 

@@ -110,6 +110,13 @@ def dict_changed_in_a_branch(x):
         scales["x"] = 2  # here
 
 
+@mistake("a Python list cannot change")
+def list_grown_in_a_loop(x):
+    items = []
+    for _ in range(4):
+        items.append(3)  # here
+
+
 @mistake("Python needs a number")
 def python_function_of_a_value(x):
     x[0] = math.exp(x[1])  # here

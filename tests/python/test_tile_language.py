@@ -118,12 +118,35 @@ def test_a_value_is_what_it_was_where_it_was_computed(new):
             x[2], x[3] = x[3], x[2]
             count = T.alloc_var("float32", init=5)
             before = count
-            count += 1
+            count[0] += 1
             y[0], y[1], y[2], y[-1] = first, before, count, x[0]
 
     x = new.of([1, 2, 3, 4])
     assert run(kernel, x).tolist() == [1, 5, 6, 2]
     assert x.tolist() == [2, 1, 4, 3]
+
+
+def test_what_holds_a_changing_name_keeps_its_value(new):
+    @T.prim_func
+    def kernel(x: Vector(8), y: T.Tensor((4, 6), "float32")):
+        with T.Kernel(1):
+            at, previous = 0, -1
+            counts = [T.alloc_var("int32") for _ in range(2)]
+
+            def earlier():
+                return previous
+
+            for i in range(4):
+                held, window, place = [at, {"count": counts[1]}], x[at : at + 2], y[at, 3]
+                at = at + 1
+                counts[1] += 2
+                y[i, 0], y[i, 1], y[i, 2] = held[0], held[1]["count"], window[0]
+                T.fill(place, 7)
+                y[i, 4], y[i, 5] = earlier(), at**-1
+                previous = i
+
+    x = new.normal(8)
+    assert_same(run(kernel, x), new.of([[i, 2 * i, x[i], 7, i - 1, 1 / (i + 1)] for i in range(4)]))
 
 
 def test_names_keep_their_meaning_across_loops_and_branches(new):
@@ -244,6 +267,20 @@ def test_macros_take_buffers_regions_and_references(new):
 
     x = new.normal(4, 16)
     assert_same(run(kernel, x), torch.cat([new.of([[1], [2], [3], [4]]), x * 2], 1))
+
+
+def test_conditions_may_be_whole_buffers(new):
+    @T.prim_func
+    def kernel(mask: T.Tensor((32, 3), "bool"), y: T.Tensor((32, 2), "bool")):
+        with T.Kernel(1, threads=32):
+            t, mine = T.get_thread_binding(), T.alloc_local((3,), "bool")
+            T.copy(mask[t, :], mine)
+            y[t, 0], y[t, 1] = T.all_of(mine), T.any_of(mask[t, 1:], t == 0)
+
+    mask = new.integers(0, 2, 32, 3).bool()
+    assert_same(
+        run(kernel, mask), torch.stack([mask.all(1), mask[:, 1:].any(1) | (new.of(range(32)) == 0)], 1)
+    )
 
 
 def test_slices_are_regions(new):

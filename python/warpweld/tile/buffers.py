@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from warpweld.tile.values import (
     size_of,
     term_of,
 )
+
+_MOST_LISTED_ELEMENTS = 256
 
 
 def _as_tuple(shape: Any) -> tuple[Any, ...]:
@@ -189,6 +192,22 @@ class Region:
         ]
         return ir.Region(self.buffer.id, slices)
 
+    def elements(self) -> list[Element]:
+        """Each by itself, so there must be few."""
+
+        def indices(subscript: Any) -> list[Any]:
+            if not isinstance(subscript, slice):
+                return [subscript]
+            count = constant_of(subscript.stop - subscript.start, f"the extent of {self}")
+            return [subscript.start + i for i in range(count)]
+
+        axes = [indices(each) for each in self.subscripts]
+        if math.prod(map(len, axes)) > _MOST_LISTED_ELEMENTS:
+            raise UserError(
+                f"{self} has more than {_MOST_LISTED_ELEMENTS} elements. Use T.reduce_min or T.reduce_max."
+            )
+        return [Element(self.buffer, point) for point in itertools.product(*axes)]
+
     def _within(self, key: Any) -> tuple[Any, ...]:
         """The buffer's subscripts for some of this region's."""
         given = list(_as_tuple(key))
@@ -233,6 +252,16 @@ class Element(Computed):
         super().__init__(_load(buffer, indices), indices, reads_memory=True)
         self.buffer, self.indices = buffer, indices
 
+    # A variable may also be written as a buffer of one element.
+
+    def __getitem__(self, key: Any) -> Element:
+        if self.indices or not isinstance(key, int) or key != 0:
+            raise UserError(f"this is a single value of '{self.buffer.name}', which has no further index.")
+        return Element(self.buffer, ())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        store(self.buffer, self[key].indices, value)
+
 
 class Variable(Value):
     """A place that an assignment to its name writes to, and that each use reads anew."""
@@ -256,17 +285,6 @@ class Variable(Value):
             return self.read().named(name)
         self.buffer.given_name = name
         return self
-
-    # It may also be written as a buffer of one element.
-
-    def __getitem__(self, key: Any) -> Element:
-        if not isinstance(key, int) or key != 0:
-            raise UserError(f"'{self.buffer.name}' is a single value, so its only index is 0.")
-        return self.read()
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self[key]
-        self.assign(value)
 
 
 def region_of(x: Any) -> Region:

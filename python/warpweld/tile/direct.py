@@ -73,10 +73,10 @@ class DirectFunction(Specializer):
         except TypeError:  # An argument is no plain tensor, and cannot be hashed either.
             key = found = None
         if found is None:
-            kernel, returned = self._specialized(self.described(self._all_named(args, kwargs)))
+            kernel, returned = self._specialized(described := self.described(self._all_named(args, kwargs)))
             names = [*self._names[: len(args)], *kwargs, *self._defaults]
             found = kernel, returned, [names.index(name) for name in kernel.names]
-            if key is not None:
+            if key is not None and is_constant(described):
                 _remember(self._by_call, key, found)
         kernel, returned, places = found
         values = (*args, *kwargs.values(), *self._defaults.values())

@@ -14,7 +14,7 @@ from warpweld._core import ScalarOp
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile import loops, maths
-from warpweld.tile.names import merge
+from warpweld.tile.names import merge, read
 from warpweld.tile.translation import Block, current
 from warpweld.tile.values import Computed, Value, apply, cast, dtype_of, is_scalar, term_of
 
@@ -105,6 +105,7 @@ HELPERS = SimpleNamespace(
     negation=maths.logical_not,
     contains=_contains,
     builtin=_builtin,
+    read=read,
     key=_Key(),
 )
 
@@ -136,8 +137,13 @@ def _comparison(left: ast.expr, ops: Sequence[ast.cmpop], rights: Sequence[ast.e
 
 class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
+        is_builtin = isinstance(node, ast.Call) and any(
+            ast.unparse(node.func) == each.__name__ for each in _BUILTINS
+        )
         self.generic_visit(node)
         match node:
+            case ast.Name(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
+                return _call("read", node)
             case ast.IfExp(test, body, orelse):
                 return _call("choose", test, _function(body), _function(orelse))
             case ast.BoolOp(op, [first, *others]):
@@ -148,7 +154,7 @@ class _Rewriter(ast.NodeTransformer):
                 return _call("negation", operand)
             case ast.Compare(left, ops, comparators):
                 return _comparison(left, ops, comparators)
-            case ast.Call(ast.Name(name) as function) if any(name == each.__name__ for each in _BUILTINS):
+            case ast.Call(function) if is_builtin:
                 node.func = _call("builtin", function)
             case ast.Yield() | ast.YieldFrom() | ast.Await() | ast.NamedExpr():
                 raise UserError("`yield`, `await` and `:=` are not supported in a kernel.")
@@ -157,7 +163,7 @@ class _Rewriter(ast.NodeTransformer):
 
 def compile_expression(node: ast.expr, file: str) -> CodeType:
     """Also takes what stands between the brackets of a subscript."""
-    whole = ast.copy_location(ast.Subscript(_helper("key"), copy.deepcopy(node), ast.Load()), node)
-    return compile(
-        ast.fix_missing_locations(ast.Expression(_Rewriter().visit(whole))), file, "eval", dont_inherit=True
+    whole = ast.copy_location(
+        ast.Subscript(_helper("key"), _Rewriter().visit(copy.deepcopy(node)), ast.Load()), node
     )
+    return compile(ast.fix_missing_locations(ast.Expression(whole)), file, "eval", dont_inherit=True)

@@ -17,7 +17,7 @@ from warpweld.errors import UserError
 from warpweld.tile import expressions, loops, maths, operations
 from warpweld.tile.buffers import Element, Ref, Variable
 from warpweld.tile.dtypes import DataType
-from warpweld.tile.names import NOTHING, Names, merge, named, read_now, store_item
+from warpweld.tile.names import NOTHING, Names, merge, named, read, store_item, watching_containers
 from warpweld.tile.source import Source, assigned, contains, source_of, visible_names
 from warpweld.tile.translation import Block, LocatedError, active, current, located
 from warpweld.tile.values import Formula, Value, dtype_of, term_of
@@ -93,7 +93,7 @@ class Interpreter:
     def _block(self, body: Sequence[ast.stmt], end: Jump | None = None) -> Exit | None:
         """`end` is the jump that leads to the end of this very block. What follows it moves into the other arm."""
         for i, node in enumerate(body):
-            with self.at(node):
+            with self.at(node), watching_containers():
                 if isinstance(node, ast.If) and end and contains([node], end):
                     return self._if(node, body[i + 1 :], end)
                 if ending := self._statement(node):
@@ -105,7 +105,7 @@ class Interpreter:
             case ast.Expr(value):
                 self._evaluate(value)
             case ast.Assign(targets, value):
-                result = read_now(self._evaluate(value))
+                result = self._evaluate(value)
                 for target in targets:
                     self._assign(target, result)
             case ast.AugAssign():
@@ -131,7 +131,7 @@ class Interpreter:
             case ast.Break() | ast.Continue():
                 return Exit(type(node))
             case ast.Return(value):
-                return Exit(ast.Return, value and read_now(self._evaluate(value)))
+                return Exit(ast.Return, value and self._evaluate(value))
             case ast.Assert():
                 self._assert(node)
             case ast.Raise(ast.expr() as error) if not self._translation.open_kernel:
@@ -169,7 +169,7 @@ class Interpreter:
             case ast.Name(name):
                 self.names.assign(name, value)
             case ast.Tuple(targets) | ast.List(targets):
-                values = [value] if isinstance(value, Value) else [read_now(each) for each in value]
+                values = [value] if isinstance(value, Value) else [read(each) for each in value]
                 if len(values) != len(targets):
                     raise UserError(f"there are {len(targets)} names for {len(values)} values.")
                 for each, item in zip(targets, values, strict=True):
@@ -183,10 +183,10 @@ class Interpreter:
         target, update = node.target, _UPDATES[type(node.op)]
         if isinstance(target, ast.Subscript):
             container, key = self._evaluate(target.value), self._evaluate(target.slice)
-            store_item(container, key, update(container[key], self._evaluate(node.value)))
+            store_item(container, key, update(read(container[key]), self._evaluate(node.value)))
         else:
             self._assign(
-                target, update(eval(ast.unparse(target), self.names.values), self._evaluate(node.value))
+                target, update(read(eval(ast.unparse(target), self.names.values)), self._evaluate(node.value))
             )
 
     def _bind(self, target: ast.expr, value: Any) -> None:

@@ -145,10 +145,10 @@ shift_left, shift_right = operator.lshift, operator.rshift
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 And, Or, Not, Select = all_of, any_of, logical_not, if_then_else
-symbolic, cdiv, nearbyint = dynamic, ceildiv, round
+symbolic, cdiv, nearbyint, async_copy = dynamic, ceildiv, round, copy
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
-annotate_layout = annotate_l2_hit_ratio = assume = evaluate = func_attr = ignored_hint
+annotate_layout = annotate_l2_hit_ratio = assume = evaluate = func_attr = ptx_wait_group = ignored_hint
 Layout = Fragment = no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
 
 if not TYPE_CHECKING:

@@ -12,6 +12,7 @@ import torch
 from warpweld._core import ScalarOp
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
+from warpweld.tile.buffers import region_of
 from warpweld.tile.dtypes import DataType
 from warpweld.tile.values import Computed, Value, apply, cast, dtype_of, is_number, is_scalar, term_of
 
@@ -90,11 +91,10 @@ def logical_not(x: Any) -> Any:
 
 
 def _conditions(given: tuple[Any, ...]) -> list[Any]:
-    if not all(map(is_scalar, given)):
-        raise UserError(
-            "T.all_of and T.any_of take scalars. Reduce a tile with T.reduce_min or T.reduce_max."
-        )
-    return [truth(each) for each in given]
+    """A buffer or a slice stands for all its elements."""
+    return [
+        truth(item) for each in given for item in ([each] if is_scalar(each) else region_of(each).elements())
+    ]
 
 
 def all_of(*conditions: Any) -> Any:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from warpweld.errors import UserError
-from warpweld.tile.buffers import Buffer, Region, Variable, new_variable
+from warpweld.tile.buffers import Buffer, Variable, new_variable
 from warpweld.tile.translation import Block, current
 from warpweld.tile.values import Computed, Value, common_dtype, dtype_of, is_number, is_scalar
 
@@ -40,36 +40,52 @@ def _open_block() -> Block | None:
     return kernel.block if kernel and kernel.block is not kernel.body else None
 
 
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def read(value: Any) -> Any:
+    """What an expression gets for a name, an item or an attribute."""
+    if isinstance(value, list | dict | set):
+        current().containers_read.append((value, _contents(value)))
+    return value.read() if isinstance(value, Variable) and value.buffer.given_name else value
+
+
+@contextmanager
+def watching_containers() -> Iterator[None]:
+    """Around a statement. A loop or a branch of the kernel's is translated once, however often it runs."""
+    translation = current()
+    outer, translation.containers_read = translation.containers_read, []
+    yield
+    for container, before in translation.containers_read:
+        after, home = _contents(container), translation.homes.get(id(container), (None, None))[1]
+        if home is not _open_block() and not (
+            len(before) == len(after) and all(map(_is_same, before, after))
+        ):
+            raise UserError(
+                f"a Python {type(container).__name__} cannot change in a loop or a branch of the kernel's, unless it "
+                "was made there. Use T.alloc_local or T.alloc_var."
+            )
+    translation.containers_read = outer
+
+
 def store_item(container: Any, key: Any, value: Any) -> None:
-    if isinstance(container, Buffer | Region | Variable):
-        container[key] = value
-    elif isinstance(old := container.get(key) if isinstance(container, dict) else container[key], Variable):
-        old.assign(value)
-    elif current().homes.get(id(container), (container, None))[1] is _open_block():
-        container[key] = value
+    is_held = isinstance(container, list | tuple) or (isinstance(container, dict) and key in container)
+    if is_held and isinstance(container[key], Variable):
+        container[key].assign(value)
     else:
-        raise UserError(
-            f"a Python {type(container).__name__} cannot change in a loop or a branch of the kernel's, unless it was "
-            "made there. Use T.alloc_local or T.alloc_var."
-        )
+        container[key] = value
 
 
 def named(name: str, value: Any) -> Any:
     """What a name is bound to when it is assigned a value."""
     if isinstance(value, Buffer):
         value.given_name = value.given_name or name
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, list | tuple | dict | set):
         current().homes.setdefault(id(value), (value, _open_block()))
         for i, item in enumerate(value.values() if isinstance(value, dict) else value):
             named(f"{name}_{i}", item)
     return value.named(name) if isinstance(value, Value) else value
-
-
-def read_now(value: Any) -> Any:
-    """So that `a, b = b, a` reads both variables before it writes either."""
-    if type(value) is tuple:
-        return tuple(map(read_now, value))
-    return value.read() if isinstance(value, Variable) and value.buffer.given_name else value
 
 
 def merge(name: str, arms: Sequence[tuple[Block, Any]], is_needed: bool = True) -> Callable[[], Any]:

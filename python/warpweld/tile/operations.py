@@ -24,6 +24,7 @@ _HINTS = frozenset(
         "group",
         "k_pack",
         "loop_layout",
+        "nan_propagate",
         "order",
         "prefer_async",
         "prefer_instruction",

@@ -65,6 +65,14 @@ class Source:
         self.carried: dict[ast.stmt, set[str]] = {}
         self._trace_liveness(node.body, set())
 
+        # An inner function reads its names whenever it is called.
+        for inner in own_nodes(node.body):
+            if isinstance(inner, ast.FunctionDef | ast.Lambda):
+                own = {each.arg for each in ast.walk(inner.args) if isinstance(each, ast.arg)}
+                free = _read(inner) - own - assigned(list(ast.iter_child_nodes(inner)))
+                for live in (*self.live_after.values(), *self.carried.values()):
+                    live |= free
+
     def location(self, node: ast.stmt | ast.arg) -> ir.Location:
         return ir.Location(self.file, node.lineno, self.lines[node.lineno - 1].strip())
 

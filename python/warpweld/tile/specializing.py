@@ -49,6 +49,9 @@ def frozen(value: Any) -> Any:
         return Symbol, value.name, value.dtype
     if isinstance(value, Value) or hasattr(value, "__dlpack__"):  # Their `==` gives no truth value.
         return _Identity(value)
+    has_own_hash = any("__hash__" in vars(each) for each in type(value).__mro__[:-1])
+    if not has_own_hash and hasattr(value, "__dict__"):  # It may have changed since.
+        return value, frozen({name: each for name, each in vars(value).items() if is_constant(each)})
     if isinstance(value, Hashable):
         return type(value), value.hex() if isinstance(value, float) else value
     if isinstance(value, set) or hasattr(value, "__dict__"):

@@ -75,6 +75,7 @@ class Translation:
         self.kernels: list[ir.TileFunction] = []
         self.open_kernel: KernelState | None = None
         self.terms: dict[Formula, ir.Term] = {}
+        self.containers_read: list[tuple[Any, list[Any]]] = []  # By this statement, with what they held.
         self.homes: dict[
             int, tuple[Any, Block | None]
         ] = {}  # Lists and dicts by id, with where they were made.

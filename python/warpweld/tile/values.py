@@ -75,7 +75,9 @@ class Value:
     def __pow__(self, exponent: Any) -> Value:
         if type(exponent) is int and 1 <= exponent <= 3:
             return functools.reduce(operator.mul, [self] * exponent)
-        return apply(ScalarOp.pow, self, exponent)
+        return apply(
+            ScalarOp.pow, self, float(exponent) if is_number(exponent) and exponent < 0 else exponent
+        )
 
     def __neg__(self) -> Value:
         return apply(ScalarOp.neg, self)
