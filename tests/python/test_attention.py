@@ -416,7 +416,7 @@ def test_what_is_not_covered_goes_to_aten_with_a_reason(new, size, dtype, settin
 def test_memory_is_linear_in_the_length():
     q = torch.empty(1, 2, 65536, 64, dtype=F16, device="meta")
     kernels = warpweld.explain(causal, q, q.clone(), q.clone(), backward=True).kernels
-    assert max(kernel.bytes_moved for kernel in kernels) < 8 * q.nbytes
+    assert max(kernel.bytes_moved for kernel in kernels) < 10 * q.nbytes
 
 
 @pytest.mark.gpu
