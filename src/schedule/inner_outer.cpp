@@ -140,7 +140,9 @@ class InnerOuterKernel {
 
   void open_ring(const Expr& block) {
     Evaluator evaluator(emitter_);
-    const Place place = vectors_at(layout_.home(block));
+    // What holds for the rows that blocks take first need not hold for the later ones.
+    const Expr any_tile = b_.as_index(b_.integer(block), 0, layout_.tiles() - 1);
+    const Place place = vectors_at(layout_.home(any_tile));
     ringed_ = evaluator.fetchable(roots_, place);
     std::erase_if(ringed_,
                   [&](TermId load) { return plan_.stages == 0 || !evaluator.can_stash(load, place); });

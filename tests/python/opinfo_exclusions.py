@@ -36,6 +36,9 @@ EXCLUSIONS = [
         "nn.functional.*(bilinear|bicubic)",
         "uint8 cpu",
     ),
+    Exclusion(
+        "eager's gradient has 1/6 in float32", "nn.functional.hardsigmoid", "float64", "grad differs in"
+    ),
     Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
 ]
 

@@ -83,8 +83,11 @@ def rearrange(p, x):
 
 
 def pad(p, x):
-    amounts = [p.pick(0, 0, 1, 2, 3, 4, 8, -1) for _ in range(2 * p.random.randint(1, min(p[x].ndim, 3)))]
-    if p.chance(0.2) and p[x].is_floating_point():
+    amounts = [
+        p.pick(0, 0, 1, 2, 3, 4, 8, -1, 999 * p.is_long)
+        for _ in range(2 * p.random.randint(1, min(p[x].ndim, 3)))
+    ]
+    if p.chance(0.3) and p[x].is_floating_point():
         mode = p.pick("reflect", "replicate", "circular")
         p.add(f"F.pad({x}[None], {[abs(n) for n in amounts[: 2 * max(p[x].ndim - 1, 1)]]}, {mode!r})[0]")
     else:

@@ -4,7 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import BF16, I32, I64, assert_same, check, check_calls, compile, kernels_of, name_of
+from harness import (
+    BF16,
+    F64,
+    I32,
+    I64,
+    assert_same,
+    check,
+    check_calls,
+    check_every_plan,
+    compile,
+    kernels_of,
+    name_of,
+)
 from warpweld._testing import overrides
 
 MASKED_LOOKUPS = {
@@ -105,3 +117,21 @@ def test_the_gradient_of_windows(new, size, step):
 def test_the_gradient_of_a_filling_value_counts_each_position_once(new):
     arguments = new.normal(4, 5), new.of([0, 2, 2, 4], I64), new.normal()
     check(lambda x, index, value: x.index_fill(1, index, value), *arguments, backward=True)
+
+
+def test_rows_that_are_copied_ahead_need_all_be_aligned(new):
+    """With one block, only its first row was looked at."""
+
+    def fn(x):
+        return (x - x.amax((1, 2), keepdim=True)).sum(0)
+
+    kernels = check_every_plan(fn, new.whole(32, 4, 13, dtype=F64).transpose(0, 1), exact=True)
+    assert kernels[0].scheduler == "inner_outer_persistent"
+
+
+def test_a_load_that_is_whole_vectors_at_the_start_of_a_row_alone(new):
+    def fn(x):
+        y = F.pad(x[:, :8001], (0, 999), "reflect")
+        return y.amax(1, keepdim=True) - y
+
+    check_every_plan(fn, new.whole(8, 8004), exact=True)

@@ -123,6 +123,8 @@ class TeamKernel {
       std::ranges::copy(sweep.roots(segment()), std::back_inserter(roots));
     const Expr step = b_.counter("step", std::max(plan_.held, 1));
     loads_ = evaluator_.fetchable(roots, vector_at(step));
+    if (plan_.kept > 0 && plan_.held > 0)  // Further along the row, a load may cease to be whole vectors.
+      loads_ = evaluator_.fetchable(loads_, vector_at(plan_.kept + step, true));
     start_kept_copies();
     stream(accumulator);
 

@@ -132,7 +132,7 @@ std::vector<Value> Evaluator::fetch(const std::vector<TermId>& loads, const Plac
     const auto declare = [&](std::string_view hint, DeviceName type) {
       return b().array(hint, b().use(type, type_of(segment()[id].dtype), place.width()), {count_of(step)});
     };
-    locations.push_back(*locate_vector(id, place));
+    locations.push_back(locate_vector(id, place).value());
     arrays.push_back(declare("packs", pack_type));
     receivers.push_back(locations.back().pattern == Pattern::Shifted ? declare("covers", cover_type)
                                                                      : arrays.back());
@@ -161,7 +161,8 @@ bool Evaluator::can_stash(TermId id, const Place& place) {
 }
 
 void Evaluator::stash(TermId id, const Place& place, const Value& store, const Expr& position) {
-  const Location location = *locate_vector(id, place);
+  const term::Load& load = *segment()[id].as<term::Load>();
+  const Location location = locate(load.buffer, segment()[id].dtype, load.offset, place);
   b().evaluate(
       b().function(stash_pack, place.width())({infix(store, "+", b().integer(position * place.width())),
                                                location.base, b().integer(location.first), mask_of(place)}));
