@@ -20,6 +20,7 @@ struct Effect {
   BufferId buffer;
   Access::Kind kind;
   Agent agent;
+  std::optional<Combiner> combiner = {};  // Of an atomic whose order among its like cannot be seen.
   std::vector<Expr> owner = {};  // If two are equal and not empty, they give each element to the same thread.
 
   auto operator<=>(const Effect&) const = default;
@@ -146,6 +147,9 @@ class Barriers {
       const bool is_fetched = fetch != nullptr && access.writes();
       if (!draft_.in_memory(access.buffer) || (is_fetched && fetch->follows_release)) continue;
       Effect effect{access.buffer, access.kind, is_fetched ? Agent::Engine : agent};
+      if (const auto* atomic = as<Atomic>(statement);
+          atomic != nullptr && access.writes() && !atomic->previous)
+        effect.combiner = atomic->combiner;
       if (access.indices != nullptr && !draft_.is_read_only(access.buffer))
         effect.owner = owner_of(indices_.of(*access.indices), dealers);
       effects.insert(std::move(effect));
@@ -162,7 +166,8 @@ class Barriers {
   bool conflict(const Effects& earlier, const Effects& later) const {
     return std::ranges::any_of(earlier, [&](const Effect& a) {
       return std::ranges::any_of(later, [&](const Effect& b) {
-        const bool commute = a.kind == b.kind && a.kind != Access::Kind::Write;
+        const bool commute =
+            a.kind == b.kind && (a.kind == Access::Kind::Read || (a.combiner && a.combiner == b.combiner));
         const bool are_in_order = (a.agent == Agent::FirstThread && b.agent == Agent::FirstThread) ||
                                   (a.buffer == b.buffer && !a.owner.empty() && a.owner == b.owner);
         return !commute && !are_in_order && draft_.may_overlap(a.buffer, b.buffer);

@@ -42,6 +42,7 @@ struct Draft {
   std::vector<Use> uses;
 
   DType index_dtype = DType::Int32;
+  bool has_vast_argument = false;  // Then arithmetic on int32 indices must not wrap.
   std::map<BufferId, Layout> layouts = {};
   std::map<BufferId, int> stages = {};  // Of the buffers that have several.
   std::map<BufferId, SharedLayout> shared = {};

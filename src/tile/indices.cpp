@@ -1,24 +1,35 @@
 #include "tile/indices.h"
 
 #include <algorithm>
-#include <limits>
+#include <cmath>
+#include <numeric>
 
+#include "tile/regions.h"
 #include "tile/terms.h"
 
 namespace warpweld::tile {
 namespace {
 
-// Larger factors are those of hash functions, whose products wrap.
-constexpr std::int64_t greatest_plain_factor = 1 << 24;
+// Far beyond any tensor, and far enough within 64 bits that checking a bound does not overflow.
+constexpr std::int64_t wide_limit = std::int64_t{1} << 40;
 
-bool may_wrap(const Expr& e, DType index_dtype) {
-  const auto most = fixed_highest(e), negated = fixed_highest(-e);
-  const bool is_bounded = most && negated;
-  if (is_bounded && std::max(*most, *negated - 1) <= std::numeric_limits<std::int32_t>::max()) return false;
-  return (is_bounded && index_dtype == DType::Int32) ||
-         std::ranges::any_of(e.monomials(), [](const Monomial& m) {
-           return std::abs(m.coefficient) > greatest_plain_factor;
-         });
+bool is_ring_operator(const Term& term) {
+  using enum ScalarOp;
+  return term->kind == TermKind::Apply && (term->dtype == DType::Int32 || term->dtype == DType::Int64) &&
+         (term->op == Add || term->op == Sub || term->op == Mul || term->op == Neg || term->op == ShiftLeft);
+}
+
+// No coefficient of the term's polynomial is larger.
+double greatest_factor(const Term& term) {
+  if (const auto fixed = fixed_value(term)) return std::abs(static_cast<double>(*fixed));
+  std::vector<double> factors;
+  if (term->kind != TermKind::Load)
+    std::ranges::transform(term->operands, std::back_inserter(factors), greatest_factor);
+  const bool is_operator = term->kind == TermKind::Apply;
+  if (is_operator && term->op == ScalarOp::Mul) return std::max(factors[0], 1.0) * std::max(factors[1], 1.0);
+  if (is_operator && term->op == ScalarOp::ShiftLeft)
+    return factors[0] * std::exp2(std::min(factors[1], 64.0));
+  return std::max(std::reduce(factors.begin(), factors.end()), 1.0);
 }
 
 }  // namespace
@@ -52,23 +63,37 @@ std::optional<Expr> Indices::exactly(const Term& term) const {
                                                                         : -1);
     return known == axes_.end() ? std::nullopt : std::optional(known->second);
   };
-  const auto exceeds_indices = [&](const Term& part) {
-    if (part->dtype == DType::Int64)
-      return draft_.index_dtype == DType::Int32 && term->kind != TermKind::Constant;
-    const bool grows =
-        part->kind == TermKind::Apply && (part->op == ScalarOp::Mul || part->op == ScalarOp::ShiftLeft);
-    return grows && may_wrap(as_expr(part, axis).value_or(0), draft_.index_dtype);
+  if (greatest_factor(term) > wide_limit) return {};
+  std::optional<Expr> value = as_expr(term, axis);
+  // Sums and products that wrap on the way still come out right, so only where they end is checked.
+  const auto may_wrap = [&](const Term& part) {
+    return is_ring_operator(part) &&
+           !stays_in_range(as_expr(part, axis).value(), part->dtype).value_or(false);
   };
-  const std::optional<Expr> value = as_expr(term, axis);
-  return !value || any_part(term, exceeds_indices) ? std::nullopt : value;
+  const auto is_inexact = [&](const Term& part) {
+    if (part->dtype == DType::Int64 && draft_.index_dtype == DType::Int32)
+      return term->kind != TermKind::Constant;
+    return !is_ring_operator(part) && std::ranges::any_of(part->operands, may_wrap);
+  };
+  return !value || any_part(term, is_inexact) || may_wrap(term) ? std::nullopt : value;
+}
+
+std::optional<bool> Indices::stays_in_range(const Expr& e, DType dtype) const {
+  const std::optional<Expr> least = lowest(e), most = highest(e);
+  if (!least || !most) return {};
+  const std::int64_t limit =
+      dtype == DType::Int64 || draft_.has_vast_argument ? wide_limit : std::int64_t{1} << 31;
+  return draft_.facts.holds(at_most(-limit, *least)) && draft_.facts.holds(less(*most, limit));
 }
 
 Expr Indices::of(const Term& term) {
   if (auto value = exactly(term)) return *std::move(value);
-  if (term->kind == TermKind::Apply && (term->dtype == DType::Int32 || term->dtype == DType::Int64)) {
-    if (term->op == ScalarOp::Add) return of(term->operands[0]) + of(term->operands[1]);
-    if (term->op == ScalarOp::Sub) return of(term->operands[0]) - of(term->operands[1]);
-    if (term->op == ScalarOp::Mul) return of(term->operands[0]) * of(term->operands[1]);
+  const bool is_sum_or_product =
+      is_ring_operator(term) && term->op != ScalarOp::Neg && term->op != ScalarOp::ShiftLeft;
+  if (is_sum_or_product && greatest_factor(term) <= wide_limit) {
+    const Expr a = of(term->operands[0]), b = of(term->operands[1]);
+    Expr value = term->op == ScalarOp::Add ? a + b : term->op == ScalarOp::Sub ? a - b : a * b;
+    if (stays_in_range(value, term->dtype).value_or(true)) return value;
   }
   if (term->kind == TermKind::Cast && term->dtype == DType::Int64 && term->operands[0]->dtype == DType::Int32)
     return of(term->operands[0]);

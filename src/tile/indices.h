@@ -29,6 +29,7 @@ class Indices {
 
  private:
   void add_axis(int id, const Term& extent);
+  std::optional<bool> stays_in_range(const Expr& e, DType dtype) const;  // None if it has no bounds.
 
   const Draft& draft_;
   std::map<int, Expr> axes_;

@@ -183,9 +183,16 @@ class Inference {
     return true;
   }
 
-  // Only one of the threads that run an iteration changes memory, and the others must not see that.
+  // Only one of the threads that run an iteration changes memory, and the others must not see that. Nor may
+  // they all keep something of it in their own variables.
   bool can_be_repeated(const Parallel& loop) const {
+    const auto count_in = [](const Block& block, BufferId buffer) {
+      return std::ranges::count(accesses(block), buffer, &Access::buffer);
+    };
     const auto sees_change = [&](const Access& access) {
+      if (draft_[access.buffer].scope == Scope::Local)
+        return access.writes() &&
+               count_in(draft_.function.body, access.buffer) != count_in(loop.body, access.buffer);
       return !access.writes() && draft_.in_memory(access.buffer) &&
              draft_.may_change(access.buffer, loop.body);
     };

@@ -129,7 +129,7 @@ struct Atomic {
 
 struct For {
   VariableId counter;
-  Term begin, end, step;  // As Python's range, but that a step which is not constant must be positive.
+  Term begin, end, step;  // As Python's range.
   LoopKind kind = LoopKind::Serial;
   int stages = 0;  // Pipelined: how many copies of each loaded tile there are.
   Block body;

@@ -23,6 +23,7 @@ constexpr void (*passes[])(Draft&) = {
     use_copy_engine,
     expand_tile_operations,
     infer_layouts,
+    open_branches,
     single_out_effects,
     place_shared_buffers,
     insert_barriers,
@@ -64,7 +65,8 @@ void choose_index_width(Draft& draft) {
   const auto needs_width = [&](const Statement& statement) {
     return has_wide_index(statement) || std::ranges::any_of(terms_of(statement), has_large_size);
   };
-  if (std::ranges::any_of(function.buffers, spans_far) || any_statement(function.body, needs_width) ||
+  draft.has_vast_argument = std::ranges::any_of(function.buffers, spans_far);
+  if (draft.has_vast_argument || any_statement(function.body, needs_width) ||
       std::ranges::any_of(function.grid, has_wide_part) ||
       std::ranges::any_of(function.grid, has_large_size)) {
     draft.index_dtype = DType::Int64;
@@ -83,10 +85,20 @@ std::vector<Use> buffer_uses(const Function& function) {
 KernelSource lower(const Function& function, const Device& device, Facts& facts,
                    const std::vector<bool>& is_restrict) {
   verify(function);
-  Draft draft{function, device, facts, is_restrict, buffer_uses(function)};
-  draft.is_restrict.resize(function.buffers.size());
-  for (const auto pass : passes) pass(draft);
-  return emit_kernel(draft);
+  const auto lower_with = [&](DType least_index_dtype) {
+    Draft draft{function, device, facts, is_restrict, buffer_uses(function), least_index_dtype};
+    draft.is_restrict.resize(function.buffers.size());
+    for (const auto pass : passes) pass(draft);
+    return emit_kernel(draft);
+  };
+  // An offset far outside its tensor is never used, but the host computes its parts all the same.
+  const auto overflows = [&](const Argument& argument) {
+    const auto* integer = std::get_if<argument::Integer>(&argument);
+    return integer != nullptr && integer->dtype == DType::Int32 &&
+           !facts.holds(within(integer->value, -(std::int64_t{1} << 31), std::int64_t{1} << 31));
+  };
+  const KernelSource kernel = lower_with(DType::Int32);
+  return std::ranges::any_of(kernel.arguments, overflows) ? lower_with(DType::Int64) : kernel;
 }
 
 }  // namespace warpweld::tile

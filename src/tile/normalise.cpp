@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "tile/divergence.h"
 #include "tile/passes.h"
 #include "tile/regions.h"
 #include "tile/terms.h"
@@ -22,8 +23,9 @@ int count_parts(const Term& term) {
 // A fragment that the block never works on as a whole is each thread's own array.
 void find_private_fragments(Draft& draft) {
   std::vector<bool> is_shared(draft.function.buffers.size());
+  const Divergence divergence(draft.function);
   for_each_statement(draft.function.body, [&](const Statement& statement) {
-    if (!is<Parallel, Copy, Reduce, CumulativeSum, Gemm>(statement)) return;
+    if (!is<Parallel, Copy, Reduce, CumulativeSum, Gemm>(statement) || divergence.varies(statement)) return;
     for (const Access& access : accesses(alone(statement))) is_shared[index_of(access.buffer)] = true;
   });
   for (std::size_t id = 0; id < is_shared.size(); ++id) {
@@ -47,13 +49,15 @@ void count_from_zero(Draft& draft, For& loop) {
   replace_variable(
       loop.body, loop.counter,
       cast(tile::apply(Add, {loop.begin, tile::apply(Mul, {counter, loop.step})}), counter->dtype));
-  if (const std::int64_t step = fixed_value(loop.step).value_or(1); step < 0) {
-    std::swap(loop.begin, loop.end);
-    loop.step = size(-step);
+  if (const auto step = fixed_value(loop.step)) {
+    const Term distance =
+        *step > 0 ? tile::apply(Sub, {loop.end, loop.begin}) : tile::apply(Sub, {loop.begin, loop.end});
+    loop.end = tile::apply(FloorDiv,
+                           {tile::apply(Add, {distance, size(std::abs(*step) - 1)}), size(std::abs(*step))});
+  } else {
+    loop.end =
+        tile::apply(Neg, {tile::apply(FloorDiv, {tile::apply(Sub, {loop.begin, loop.end}), loop.step})});
   }
-  const Term distance = tile::apply(Sub, {loop.end, loop.begin});
-  loop.end =
-      tile::apply(FloorDiv, {tile::apply(Add, {distance, tile::apply(Sub, {loop.step, one})}), loop.step});
   loop.begin = size(0);
   loop.step = one;
 }

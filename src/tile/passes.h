@@ -35,6 +35,9 @@ void expand_tile_operations(Draft& draft);
 // Fragments and the loops over them get layouts. Where those conflict, values pass through shared memory.
 void infer_layouts(Draft& draft);
 
+// A branch that only some threads take is cut into pieces, if barriers may be needed between them.
+void open_branches(Draft& draft);
+
 // What a block does once is left to its first thread.
 void single_out_effects(Draft& draft);
 

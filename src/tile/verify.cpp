@@ -65,7 +65,7 @@ class Checker {
     require(!jumps_out(s.body),
             "the iterations of T.Parallel have no order, so it cannot break or continue.");
     require(!contains<Synchronize>(s.body), "threads cannot synchronise inside T.Parallel.");
-    check_updates(s);
+    check_updates(s, s.body);
   }
 
   void operator()(const Copy& s) const {
@@ -164,8 +164,10 @@ class Checker {
   }
 
   // As in `total[i] += x[i, j]`.
-  void check_updates(const Parallel& loop) const {
-    for (const Statement& statement : loop.body) {
+  void check_updates(const Parallel& loop, const Block& block) const {
+    for (const Statement& statement : block) {
+      if (const auto* branch = as<If>(statement); branch != nullptr && is_edge(branch->condition))
+        check_updates(loop, branch->then);
       const auto* store = as<Store>(statement);
       if (store == nullptr || function_[store->buffer].scope == Scope::Local) continue;
       const bool updates = any_part(store->value, [&](const Term& part) {
@@ -180,6 +182,14 @@ class Checker {
                     function_[store->buffer].name, "'. Use a reduction, an atomic, or a serial loop."));
       }
     }
+  }
+
+  // A condition that keeps iterations inside a size, and so does not pick one of them.
+  static bool is_edge(const Term& condition) {
+    if (condition->kind != TermKind::Apply) return false;
+    if (condition->op == ScalarOp::And) return std::ranges::all_of(condition->operands, is_edge);
+    return condition->op == ScalarOp::Less && !has_part(condition, TermKind::Load) &&
+           as_expr(condition->operands[1]).value_or(1) != 1;
   }
 
   static bool may_depend(const std::vector<Term>& indices, const Parallel& loop, VariableId counter) {

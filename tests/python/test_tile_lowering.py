@@ -354,20 +354,88 @@ def test_loops_whose_extents_are_data(device):
     assert_equal(build(kernel)(x, torch.tensor(lengths, device=device)), wanted)
 
 
-def test_integers_wrap_even_where_they_look_like_indices(device):
-    n = T.symbolic("n")
-
+@pytest.mark.parametrize(
+    ("factor", "dtype", "index"),
+    [
+        (1103515245, "int32", "int32"),
+        (1664525, "int32", "int64"),
+        thorough(6364136223846793005, "int64", "int64"),
+    ],
+)
+def test_integers_wrap_even_where_they_look_like_indices(device, factor, dtype, index):
     @T.prim_func
-    def kernel(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
-        with T.Kernel(T.ceildiv(n, 128)) as bx:
+    def kernel(X: T.Tensor((7,), index), seed: T.dtype(dtype), Y: T.Tensor((1024,), dtype)):
+        with T.Kernel(8) as bx:
             for i in T.Parallel(128):
-                at = bx * 128 + i
-                mixed = at * 1103515245 + 12345
-                Y[at] = X[mixed % 7] + (mixed >> 16) + T.if_then_else(mixed < 0, 1, 0)
+                mixed = (seed + bx * 128 + i) * factor + 1013904223
+                Y[bx * 128 + i] = X[X[mixed % 7]] + (mixed >> 16) + (mixed < 0) + seed * seed // 3
 
-    x = whole_numbers(device, 300, dtype="int32")
-    mixed = torch.arange(300, dtype=torch.int32, device=device) * 1103515245 + 12345
-    assert_equal(build(kernel)(x), x[mixed % 7] + (mixed >> 16) + (mixed < 0))
+    x, compiled = torch.randperm(7, device=device), build(kernel)
+    for seed in torch.tensor([-700, 0, 100000], dtype=getattr(torch, dtype), device=device):
+        mixed = (seed + torch.arange(1024, dtype=seed.dtype, device=device)) * factor + 1013904223
+        wanted = x[x[mixed % 7]] + (mixed >> 16) + (mixed < 0) + seed * seed // 3
+        assert_equal(compiled(x.to(getattr(torch, index)), seed.item()), wanted)
+
+
+def test_a_step_that_is_an_argument_may_be_negative(device):
+    @T.prim_func
+    def kernel(Y: T.Tensor((1,), "int32"), begin: T.int32, end: T.int32, step: T.int32):
+        with T.Kernel(1):
+            for i in range(begin, end, step):
+                Y[0] += i
+
+    compiled = build(kernel, out_idx=None)
+    for bounds in [(0, 10, 3), (10, 0, -1), (10, 0, -3), (0, 10, -1)]:
+        y = torch.zeros(1, dtype=torch.int32, device=device)
+        compiled(y, *bounds)
+        assert y.item() == sum(range(*bounds))
+
+
+def test_barriers_stand_in_a_branch_that_some_threads_skip(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((400,), "float32"), Y: T.Tensor((128,), "float32")):
+        with T.Kernel(1):
+            s, own, tx = (
+                T.alloc_shared((128,), "float32"),
+                T.alloc_fragment((4,), "float32"),
+                T.get_thread_binding(),
+            )
+            if tx < 100:
+                T.copy(X[tx * 4 : tx * 4 + 4], own)
+                s[tx] = own[3]
+                for _ in T.serial(3):
+                    neighbour = s[(tx + 1) % 100]
+                    s[tx] = neighbour
+                Y[tx] = s[99 - tx]
+            else:
+                Y[tx] = 0
+
+    x = torch.randn(400, device=device)
+    assert_equal(build(kernel)(x), torch.nn.functional.pad(x[3::4].roll(-3).flip(0), (0, 28)))
+
+
+def test_atomics_and_variables_see_each_iteration_once_and_in_order(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 64), "int32"), Y: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=256):
+            x, rows, own = (
+                T.alloc_fragment((8, 64), "int32"),
+                T.alloc_fragment((8,), "int32"),
+                T.alloc_var("int32"),
+            )
+            T.clear(Y)
+            T.copy(X, x)
+            T.reduce_sum(x, rows)
+            for i in T.Parallel(8):
+                rows[i] *= 2
+                own += rows[i]
+            T.atomic_add(Y[0], own)
+            for _ in T.Parallel(256):
+                T.atomic_add(Y[1], 1)
+            Y[2] = T.atomic_min(Y[1], 100, return_prev=True)
+
+    x = whole_numbers(device, 8, 64, dtype="int32") + 1
+    assert build(kernel)(x).tolist() == [2 * x.sum().item(), 100, 256]
 
 
 @pytest.mark.parametrize(
@@ -445,7 +513,8 @@ def test_iterations_that_update_one_element_are_an_error():
             with T.Kernel(1):
                 total = T.alloc_fragment((8,), "float32")
                 for i, j in T.Parallel(8, 64):
-                    total[i] += X[i, j]
+                    if j < 60:
+                        total[i] += X[i, j]
                 T.copy(total, Y)
 
         return build(kernel).get_kernel_source()

@@ -1,0 +1,105 @@
+// Threads that talk through shared memory under `if (tx < n)` need a barrier there, which all threads must
+// reach. So each statement of such a branch gets the condition for itself, and loops move out of it.
+#include <algorithm>
+
+#include "tile/divergence.h"
+#include "tile/passes.h"
+#include "tile/terms.h"
+
+namespace warpweld::tile {
+namespace {
+
+using namespace statement;
+
+bool picks_one_thread(const Draft& draft, const Term& condition) {
+  return condition->kind == TermKind::Apply && condition->op == ScalarOp::Equal &&
+         condition->operands[0]->kind == TermKind::ThreadIndex && as_expr(condition->operands[1]) &&
+         draft.function.threads[condition->operands[0]->id] == draft.threads();
+}
+
+bool may_need_barrier(const Draft& draft, const Statement& statement) {
+  const auto is_shared_between_steps = [&](const Access& access) {
+    if (draft[access.buffer].scope != Scope::Shared || !access.writes()) return false;
+    int users = 0;
+    for_each_statement(alone(statement), [&](const Statement& part) {
+      const bool uses = is<For>(part)
+                            ? writes(alone(part), access.buffer)
+                            : std::ranges::count(own_accesses(part), access.buffer, &Access::buffer) != 0;
+      users += uses && !(is<For>(part) && as<For>(part)->kind == LoopKind::Vectorized) ? 1 : 0;
+    });
+    return users > 1;
+  };
+  return contains<Synchronize>(alone(statement)) ||
+         std::ranges::any_of(accesses(alone(statement)), is_shared_between_steps);
+}
+
+class Opener {
+ public:
+  explicit Opener(Draft& draft) : draft_(draft), divergence_(draft.function) {}
+
+  // `guard` is null where all threads run the block.
+  Block open(Block block, const Term& guard) {
+    Block out;
+    for (auto statement = block.begin(); statement != block.end(); ++statement) {
+      const Location location = statement->location;
+      const auto keep = [&](VariableId variable, const Term& value) {
+        const Variable named = draft_.function[variable];
+        const BufferId kept = draft_.add_buffer(named.name, Scope::Local, named.dtype, {}, location);
+        replace_variable({statement + 1, block.end()}, variable, draft_.load(kept));
+        return Statement{Store{kept, {}, value}, location};
+      };
+      if (can_open(*statement, guard)) {
+        open_branch(*as<If>(*statement), guard, location, out);
+      } else if (all_can_enter(*statement, guard)) {
+        for (Block* inner : blocks_of(*statement)) *inner = open(std::move(*inner), guard);
+        out.push_back(*statement);
+      } else if (!guard) {
+        out.push_back(*statement);
+      } else {
+        Block guarded = {*statement};
+        if (const auto* let = as<Let>(*statement)) guarded = {keep(let->variable, let->value)};
+        if (const auto* atomic = as<Atomic>(*statement); atomic != nullptr && atomic->previous)
+          guarded.push_back(keep(*atomic->previous, draft_.read(*atomic->previous)));
+        out.push_back({If{guard, std::move(guarded), {}}, location});
+      }
+    }
+    return out;
+  }
+
+ private:
+  bool can_open(const Statement& statement, const Term& guard) const {
+    const auto* branch = as<If>(statement);
+    return branch != nullptr && (guard || divergence_.splits(statement)) && !jumps_out(alone(statement)) &&
+           !picks_one_thread(draft_, branch->condition) && may_need_barrier(draft_, statement);
+  }
+
+  bool all_can_enter(const Statement& statement, const Term& guard) const {
+    if (!guard) return !divergence_.splits(statement);
+    const auto* loop = as<For>(statement);
+    return is<Synchronize>(statement) || (loop != nullptr && as_expr(loop->end) && !jumps_out(loop->body) &&
+                                          may_need_barrier(draft_, statement));
+  }
+
+  void open_branch(const If& branch, const Term& guard, const Location& location, Block& out) {
+    const auto decide = [&](const Term& condition) {
+      const VariableId taken = draft_.add_variable("taken", DType::Bool);
+      out.push_back(
+          {Let{taken, guard ? tile::apply(ScalarOp::And, {guard, condition}) : condition}, location});
+      return draft_.read(taken);
+    };
+    const Term then = decide(cast(branch.condition, DType::Bool));
+    std::ranges::move(open(branch.then, then), std::back_inserter(out));
+    if (branch.otherwise.empty()) return;
+    const Term otherwise = decide(tile::apply(ScalarOp::Not, {then}));
+    std::ranges::move(open(branch.otherwise, otherwise), std::back_inserter(out));
+  }
+
+  Draft& draft_;
+  Divergence divergence_;
+};
+
+}  // namespace
+
+void open_branches(Draft& draft) { draft.function.body = Opener(draft).open(draft.function.body, {}); }
+
+}  // namespace warpweld::tile
