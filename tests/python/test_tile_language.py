@@ -91,7 +91,7 @@ def test_casts_and_limits(new):
                 y[0, i] = x[i].astype("float16")
                 y[1, i] = T.Cast(torch.bfloat16, x[i])
                 y[2, i] = T.cast(x[i] * 9, T.int32)
-                y[3, i] = T.float64(x[i]) * 0.1
+                y[3, i] = T.float64(x[i]) * 0.1 + T.float32(0.1)
                 y[4, i] = T.reinterpret(x[i], "int32")
                 y[5, i] = T.clamp(x[i], -0.5, 0.5)
                 y[6, i] = T.if_then_else(T.isfinite(x[i]), T.max_value("float16"), 0)
@@ -99,7 +99,14 @@ def test_casts_and_limits(new):
                 y[8, i] = -T.infinity(x.dtype)
 
     x = new.normal(32)
-    wanted = [x.half(), x.bfloat16(), (x * 9).int(), x.double() * 0.1, x.view(I32), x.clamp(-0.5, 0.5)]
+    wanted = [
+        x.half(),
+        x.bfloat16(),
+        (x * 9).int(),
+        x.double() * 0.1 + new.of(0.1),
+        x.view(I32),
+        x.clamp(-0.5, 0.5),
+    ]
     wanted += [torch.full_like(x, each) for each in (65504, -(2**63), -math.inf)]
     assert_same(run(kernel, x), torch.stack([each.double() for each in wanted]), exact=True)
 
@@ -296,6 +303,16 @@ def test_slices_are_regions(new):
     x = new.normal(2, 8, 3, 16, dtype=F16)
     wanted = torch.cat([x.new_full((2, 2, 16), -1), x[:, 4:, 1], x[:, :4, 1]], 1)
     assert_same(run(kernel, x), wanted.float())
+
+
+def test_a_slice_may_start_before_its_tensor(new):
+    @T.prim_func
+    def kernel(x: Vector(T.symbolic("n")), y: Vector(T.symbolic("n"))):
+        with T.Kernel(1):
+            T.copy(x[-1:3], y[0:4])
+            T.copy(x[-2:], y[4:6])
+
+    assert run(kernel, new.of([1, 2, 3, 4, 5, 6])).tolist() == [0, 1, 2, 3, 5, 6]
 
 
 def test_serial_loops_of_every_kind(new):

@@ -131,7 +131,14 @@ class Buffer:
         if given.step is not None and not (isinstance(given.step, int) and given.step == 1):
             raise UserError(f"a slice of '{self.name}' cannot have a step. Use a loop over T.Parallel.")
         start = 0 if given.start is None else self._index(given.start, extent)
-        return slice(start, extent if given.stop is None else self._index(given.stop, extent))
+        stop = extent if given.stop is None else self._index(given.stop, extent)
+        # `x[-1:63]` would be empty, and is meant to start before the tensor does.
+        crosses_zero = (
+            isinstance(given.start, int) and isinstance(given.stop, int) and given.start < 0 <= given.stop
+        )
+        return slice(
+            given.start if crosses_zero and not (isinstance(start, int) and start < stop) else start, stop
+        )
 
     def __getitem__(self, key: Any) -> Any:
         subscripts = self._subscripts(key)
@@ -164,7 +171,9 @@ class Argument(Buffer):
         if len(self.strides) != len(self.shape):
             raise UserError(f"'{self.name}' has {len(self.shape)} sizes, but {len(self.strides)} strides.")
         self.aliasing = ir.Aliasing.checked if declared.restrict else ir.Aliasing.expected
-        self._phase = ir.symbol(current().symbol_id(Symbol("phase", DataType(int))), 0)
+        self._phase = ir.symbol(
+            current().symbol_id(Symbol(f"phase {len(current().symbols)}", DataType(int))), 0
+        )
         self.record()
 
     def record(self) -> ir.TileBuffer:

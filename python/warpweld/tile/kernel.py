@@ -173,7 +173,7 @@ class JITKernel:
     def output_layouts(self, args: Sequence[Any]) -> list[tuple[list[Any], list[Any], torch.dtype]]:
         """Sizes, strides and dtypes, for arguments whose sizes may be symbolic."""
         pairs = list(zip(self.inputs, self._in_order(args, {}), strict=True))
-        symbols = {declared: given for declared, given in pairs if isinstance(declared, Symbol)}
+        symbols = {declared.name: given for declared, given in pairs if isinstance(declared, Symbol)}
         tensors = [(declared, given) for declared, given in pairs if isinstance(declared, Argument)]
         for symbol, position, axis, is_stride, factor in self._core.symbol_sources:
             declared, given = tensors[position]
@@ -187,7 +187,7 @@ class JITKernel:
                 if is_stride
                 else (declared.shape[axis], given.shape[axis])
             )
-            symbols[self.prim_func.symbols[symbol]] = (size - evaluate(formula, symbols)) // factor
+            symbols[self.prim_func.symbols[symbol].name] = (size - evaluate(formula, symbols)) // factor
         return [
             (
                 [evaluate(n, symbols) for n in each.shape],

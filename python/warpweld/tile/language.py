@@ -31,6 +31,7 @@ from warpweld.tile.loops import (
     get_thread_bindings,
     get_thread_extent,
     get_thread_extents,
+    get_warp_group_idx,
     get_warp_idx,
     grid,
     serial,
@@ -78,6 +79,7 @@ from warpweld.tile.maths import (
     max_value,
     min,
     min_value,
+    next_power_of_2,
     nextafter,
     reinterpret,
     round,
@@ -146,6 +148,7 @@ Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 And, Or, Not, Select = all_of, any_of, logical_not, if_then_else
 symbolic, cdiv, nearbyint, async_copy = dynamic, ceildiv, round, copy
+fabs, likely = abs, operator.pos
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
 annotate_layout = annotate_l2_hit_ratio = assume = evaluate = func_attr = ptx_wait_group = ignored_hint

@@ -116,6 +116,10 @@ def get_warp_idx() -> Value:
     return _thread_rank() // 32
 
 
+def get_warp_group_idx() -> Value:
+    return _thread_rank() // 128
+
+
 @dataclass(frozen=True)
 class Loop:
     """What `for` takes. `opened` is given a name for each counter, and yields the counters."""

@@ -53,6 +53,10 @@ def ceildiv(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 
+def next_power_of_2(n: int) -> int:
+    return 1 << builtins.max(n - 1, 0).bit_length()
+
+
 def _extreme(
     of_numbers: Callable[..., Any], of_integers: ScalarOp, of_floats: ScalarOp
 ) -> Callable[..., Any]:

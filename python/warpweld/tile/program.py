@@ -41,7 +41,7 @@ class PrimFunc:
             for each in translation.parameters
             if isinstance(each.value, Symbol)
         ]
-        self.symbols = list(translation.symbols)  # By id.
+        self.symbols = list(translation.symbols.values())  # By id.
         symbols = [ir.TileSymbol(each.name, each.dtype.core) for each in self.symbols]
         self.definition = ir.TileDefinition(
             self.name, self.location, tensors, scalars, symbols, translation.requirements, translation.kernels

@@ -70,7 +70,7 @@ class Translation:
         self.name = name
         self.location = location  # Of the statement that is being translated.
         self.parameters: list[Parameter] = []  # By position.
-        self.symbols: dict[Symbol, int] = {}
+        self.symbols: dict[str, Symbol] = {}  # In the order of their ids. One name is one size.
         self.requirements: list[ir.TileRequirement] = []
         self.kernels: list[ir.TileFunction] = []
         self.open_kernel: KernelState | None = None
@@ -97,7 +97,8 @@ class Translation:
         self.parameters.sort(key=lambda parameter: parameter.position)
 
     def symbol_id(self, symbol: Symbol) -> int:
-        return self.symbols.setdefault(symbol, len(self.symbols))
+        self.symbols.setdefault(symbol.name, symbol)
+        return list(self.symbols).index(symbol.name)
 
     def require(self, condition: int | Expr, message: str) -> None:
         self.requirements.append(ir.TileRequirement(condition, message, self.location))

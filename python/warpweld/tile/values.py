@@ -6,6 +6,7 @@ has a name, it becomes a variable at that place.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import numbers
@@ -187,7 +188,7 @@ class Formula(Value):
     def _make(self) -> ir.Term:
         return _term_of_operation(self._op, self._operands)
 
-    def evaluate(self, symbols: Mapping[Symbol, Any]) -> Any:
+    def evaluate(self, symbols: Mapping[str, Any]) -> Any:
         """Of a size. A symbol that has no value counts as zero."""
         operands = [evaluate(each, symbols) for each in self._operands]
         return operands[0] if isinstance(self._op, DataType) else _SIZE_OPERATORS[self._op][1](*operands)
@@ -226,17 +227,16 @@ class Symbol(Formula):
         # An integer argument gives its value to the size of the same name.
         symbol = next((each for each in scalars if each.name == self.name and each.dtype.is_integer), self)
         size = ir.symbol(translation.symbol_id(symbol), None if symbol.is_argument else 0)
-        return ir.Term.size(size, symbol.dtype.core)
+        return ir.Term.size(size, translation.symbols[self.name].dtype.core)
 
-    def evaluate(self, symbols: Mapping[Symbol, Any]) -> Any:
-        namesakes = (value for each, value in symbols.items() if each.is_argument and each.name == self.name)
-        return next(namesakes, symbols.get(self, 0))
+    def evaluate(self, symbols: Mapping[str, Any]) -> Any:
+        return symbols.get(self.name, 0)
 
     def __repr__(self) -> str:
         return self.name
 
 
-def evaluate(size: Any, symbols: Mapping[Symbol, Any]) -> Any:
+def evaluate(size: Any, symbols: Mapping[str, Any]) -> Any:
     return size.evaluate(symbols) if isinstance(size, Formula) else size
 
 
@@ -272,7 +272,8 @@ def _term_of_operation(op: ScalarOp | DataType, operands: Sequence[Any]) -> ir.T
     if isinstance(op, ScalarOp):
         return ir.Term.apply(op, [term_of(each) for each in operands])
     if is_number(operands[0]):
-        return ir.Term.constant(_plain(operands[0]), op.core)
+        number = _plain(operands[0])
+        return ir.Term.constant(ctypes.c_float(number).value if op == "float32" else number, op.core)
     return ir.Term.cast(term_of(operands[0]), op.core)
 
 
@@ -332,11 +333,9 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return symbols if len(symbols) > 1 else symbols[0]
 
 
-class _NamedSizes(dict[str, Symbol]):
-    """`T.dyn["n"]` is the same symbolic size wherever it is written."""
-
-    def __missing__(self, name: str) -> Symbol:
-        return self.setdefault(name, dynamic(name))
+class _NamedSizes:
+    def __getitem__(self, name: str) -> Any:
+        return dynamic(name)
 
 
 dyn = _NamedSizes()
