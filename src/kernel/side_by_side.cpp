@@ -10,8 +10,8 @@
 namespace warpweld {
 namespace {
 
-constexpr std::size_t parameter_space = 4096;
-constexpr std::size_t most_members = 64;  // Each adds to the time that NVRTC takes.
+constexpr std::size_t parameter_space = 32764;
+constexpr std::size_t most_members = 256;  // Each adds to the time that NVRTC takes.
 
 const Parameter first_block{"u32", "first_block"};
 

@@ -11,8 +11,8 @@ struct CudaVersion {
   auto operator<=>(const CudaVersion&) const = default;
 };
 
-// The first release with clusters, tensor maps and C++20.
-inline constexpr CudaVersion oldest_cuda = {12, 0};
+// The first release with clusters, tensor maps, C++20 and 32 kB of parameters.
+inline constexpr CudaVersion oldest_cuda = {12, 1};
 
 inline std::ostream& operator<<(std::ostream& out, CudaVersion version) {
   return out << version.major << '.' << version.minor;

@@ -6,7 +6,7 @@
 namespace warpweld {
 namespace {
 
-constexpr std::string_view remedy = "To run on a GPU, install an NVIDIA driver of version 525 or later.";
+constexpr std::string_view remedy = "To run on a GPU, install an NVIDIA driver of version 530 or later.";
 
 CudaVersion supported_version(const SharedLibrary& library) {
   int number = 0;

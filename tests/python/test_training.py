@@ -199,7 +199,7 @@ def test_hundreds_of_tensors_are_updated_in_a_handful_of_launches(new):
     lists = [[new.normal(size) for size in (*range(5, 700, 7), *[33] * 20, 1 << 17)] for _ in range(2)]
     before = warpweld.stats().launches
     check(step, *lists, compiled=warpweld.jit(step))
-    assert warpweld.stats().launches - before <= 10
+    assert warpweld.stats().launches - before <= 7
 
 
 @pytest.mark.emulator

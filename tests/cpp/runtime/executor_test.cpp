@@ -43,7 +43,7 @@ TEST(Nvrtc, IsRefusedWhenItIsOldOrIsAnotherLibrary) {
 
 TEST_F(MockGpu, RefusesAnOldDriver) {
   driver.version = 11'040;
-  EXPECT_THAT([&] { runtime.gpu(0); }, throws_with<SystemError>("driver is too old", "CUDA 11.4", "525"));
+  EXPECT_THAT([&] { runtime.gpu(0); }, throws_with<SystemError>("driver is too old", "CUDA 11.4", "530"));
 }
 
 TEST_F(MockGpu, RefusesADriverThatIsOlderThanNvrtc) {
