@@ -55,7 +55,7 @@ sanitize-address sanitize-thread: sanitize-%: build/%/build.ninja
 fuzz: build/address/build.ninja build/fuzz/ptx
 	$(BIN)/cmake --build build/address --parallel $(JOBS) --target ptx_fuzzer cache_fuzzer
 	for part in ptx cache; do \
-	  mkdir -p build/fuzz/$$part && build/address/$${part}_fuzzer build/fuzz/$$part -artifact_prefix=build/fuzz/ \
+	  mkdir -p build/fuzz/$$part && TMPDIR=/dev/shm build/address/$${part}_fuzzer build/fuzz/$$part -artifact_prefix=build/fuzz/ \
 	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; \
 	done
 

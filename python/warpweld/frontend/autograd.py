@@ -123,7 +123,7 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
     forward = passes[0]
     if reason := lost_writes.reason_to_distrust(forward.trace, forward.convention.written):
         return placement.in_aten(module, reason, options)
-    routes = [compiled]
+    routes: list[Callable[..., Any]] = [compiled]
     if forward.convention.written or forward.translation.assumes_offsets:
         routes = [_guarding_overlap(compiled, module, inputs, forward)]
     elif _needs_no_wrapper(forward, inputs) and not aot.is_bucket_of_ddp():

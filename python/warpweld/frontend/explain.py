@@ -134,7 +134,7 @@ def _phases(compiled: Pass, inputs: Sequence[Any]) -> list[int]:
 def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, prefix: str) -> None:
     def compile_kernels(translation: Translation) -> ProgramReport | None:
         core = translation.executable
-        return core and core.explain(translation.hints, _phases(compiled, inputs), arch)
+        return core.explain(translation.hints, _phases(compiled, inputs), arch) if core else None
 
     program = compiled.resilient.attempt(compile_kernels)
     translation, steps = compiled.translation, compiled.trace.steps
