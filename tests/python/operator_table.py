@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
+import warpweld.backend  # noqa: F401  Attention enters its operators too.
 from warpweld.lowering import table
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"

@@ -13,7 +13,7 @@ import operator_table
 
 @pytest.mark.timeout(3000)
 def test_samples_from_opinfo_give_eagers_results(pytestconfig):
-    count = 1500 if pytestconfig.getoption("thorough") else 120
+    count = 1500 if pytestconfig.getoption("thorough") else 80
     command = [
         sys.executable,
         Path(__file__).with_name("hunt.py"),

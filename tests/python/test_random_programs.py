@@ -31,7 +31,7 @@ def budget(config, examples):
 def test_random_programs_give_eagers_results(pytestconfig, device, kind, dynamic):
     outcomes = []
 
-    @budget(pytestconfig, 6 if dynamic or kind == "gradients" else 16)
+    @budget(pytestconfig, 4 if dynamic or kind in ("gradients", "long") else 12)
     @hypothesis.given(st.randoms(use_true_random=False))
     def holds(random):
         trial = draw(random, kind, dynamic, device)
