@@ -133,6 +133,16 @@ void expand_sums(Draft& draft, const CumulativeSum& sums, const Location& locati
   out.push_back(parallel_copy(draft, {draft.whole(from), sums.destination}, location));
 }
 
+// The two regions of a copy within one tile may overlap.
+void read_before_writing(Draft& draft, Copy& copy, const Location& location, Block& out) {
+  const Box source = match(draft.function, copy.source, copy.destination, location).source;
+  const Buffer tile = draft[source.buffer];
+  if (source.buffer != copy.destination.buffer || tile.scope == Scope::Global || !source.is_fixed()) return;
+  copy.source =
+      draft.whole(draft.add_buffer(tile.name, Scope::Fragment, tile.dtype, source.fixed_extents(), location));
+  out.push_back(parallel_copy(draft, {source.region(), copy.source}, location));
+}
+
 Statement print_elements(Draft& draft, const std::string& message, BufferId buffer,
                          const Location& location) {
   std::vector<Term> extents;
@@ -221,6 +231,7 @@ void expand_tile_operations(Draft& draft) {
       return expand_reduce(draft, *reduce, statement.location, out);
     if (const auto* sums = as<CumulativeSum>(statement))
       return expand_sums(draft, *sums, statement.location, out);
+    if (auto* copy = as<Copy>(statement)) read_before_writing(draft, *copy, statement.location, out);
     if (is<Copy, Fill>(statement)) {
       const auto [extents, action] = elements_of(draft, statement);
       statement = parallel_loop(draft, extents, statement.location, action);

@@ -267,15 +267,14 @@ void redirect(Block& body, BufferId from, BufferId to) {
 }
 
 // For the length of one loop, fragments have stand-ins in shared memory.
-void stage_around(Draft& draft, Block& block, const Parallel* loop, const std::vector<BufferId>& fragments) {
+void stage_around(Draft& draft, Block& block, const Parallel* loop,
+                  const std::map<BufferId, BufferId>& stand_ins) {
   for (auto statement = block.begin(); statement != block.end(); ++statement) {
-    for (Block* inner : blocks_of(*statement)) stage_around(draft, *inner, loop, fragments);
+    for (Block* inner : blocks_of(*statement)) stage_around(draft, *inner, loop, stand_ins);
     if (as<Parallel>(*statement) != loop) continue;
     const Location location = statement->location;
     Block before, after;
-    for (const BufferId fragment : fragments) {
-      const BufferId stand_in = draft.add_buffer(draft[fragment].name, Scope::Shared, draft[fragment].dtype,
-                                                 draft.shape(fragment), location);
+    for (const auto& [fragment, stand_in] : stand_ins) {
       before.push_back(parallel_copy(draft, {draft.whole(fragment), draft.whole(stand_in)}, location));
       if (writes(loop->body, fragment))
         after.push_back(parallel_copy(draft, {draft.whole(stand_in), draft.whole(fragment)}, location));
@@ -303,6 +302,8 @@ void infer_layouts(Draft& draft) {
   });
   place_lone_accesses(draft, Divergence(draft.function), body, false);
 
+  std::map<BufferId, BufferId> stand_ins;
+
   // Each repair takes an access off a fragment for good, so there are no more of them than accesses.
   for (std::size_t repairs = accesses(body).size() + 1;; --repairs) {
     if (repairs == 0) throw InternalError("the layouts of a tile kernel do not settle");
@@ -312,13 +313,17 @@ void infer_layouts(Draft& draft) {
       inference.commit();
       break;
     }
-    std::vector<BufferId> staged;
+    std::map<BufferId, BufferId> staged;
     for (const BufferId fragment : loop->misfits) {
-      if (in_registers.contains(fragment)) {
-        staged.push_back(fragment);
-      } else {
+      if (!in_registers.contains(fragment)) {
         move_to_shared(draft, fragment);
+        continue;
       }
+      const Buffer held = draft[fragment];
+      if (!stand_ins.contains(fragment))
+        stand_ins[fragment] =
+            draft.add_buffer(held.name, Scope::Shared, held.dtype, draft.shape(fragment), held.location);
+      staged.insert(*stand_ins.find(fragment));
     }
     stage_around(draft, body, loop->parallel, staged);
   }

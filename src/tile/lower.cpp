@@ -22,6 +22,7 @@ constexpr void (*passes[])(Draft&) = {
     stage_results,
     use_copy_engine,
     expand_tile_operations,
+    check_bounds,
     infer_layouts,
     open_branches,
     single_out_effects,

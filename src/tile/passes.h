@@ -32,6 +32,8 @@ void use_copy_engine(Draft& draft);
 // What remains of the operations on tiles becomes Parallel loops and Folds.
 void expand_tile_operations(Draft& draft);
 
+void check_bounds(Draft& draft);
+
 // Fragments and the loops over them get layouts. Where those conflict, values pass through shared memory.
 void infer_layouts(Draft& draft);
 

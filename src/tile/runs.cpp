@@ -49,11 +49,8 @@ class RunFinder {
   }
 
   void visit(const Term& term, Context context) {
-    const bool is_lazy = term->kind == TermKind::Apply &&
-                         (term->op == ScalarOp::Where ||
-                          (term->dtype == DType::Bool && traits(term->op).signature == Signature::Bits));
     for (std::size_t i = 0; i < term->operands.size(); ++i)
-      visit(term->operands[i], {context.is_conditional || (is_lazy && i > 0), context.repeats});
+      visit(term->operands[i], {context.is_conditional || (is_lazy(term) && i > 0), context.repeats});
     if (term->kind != TermKind::Load || !draft_.in_memory(buffer_of(term))) return;
 
     const BufferId buffer = buffer_of(term);

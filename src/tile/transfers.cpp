@@ -41,7 +41,7 @@ bool fits_map(const Draft& draft, const Transfer& transfer) {
     return false;
   if (tile.size() > 1 && box_rows(tile[tile.size() - 2]) == 0) return false;
   for (int axis = 0; axis < std::ssize(argument.shape); ++axis) {
-    if (!draft.facts.holds(within(argument.shape[axis], 1, std::int64_t{1} << 31))) return false;
+    if (!draft.facts.holds(within(argument.shape[axis], 1, greatest_coordinate))) return false;
     const Expr bytes = argument.strides[axis] * size_of(argument.dtype);
     if (axis != transfer.argument.axes.back() &&
         !(draft.facts.is_multiple(bytes, vector_bytes) &&

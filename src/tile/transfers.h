@@ -7,6 +7,8 @@
 namespace warpweld::tile {
 
 inline constexpr std::int64_t greatest_box_side = 256;
+inline constexpr std::int64_t greatest_coordinate =
+    (std::int64_t{1} << 31) - 1024;                 // Outside every mapped tensor.
 inline constexpr std::int64_t box_alignment = 128;  // In shared memory.
 
 enum class Route : std::uint8_t {

@@ -1,7 +1,6 @@
 // Finds what is wrong with a tile function on any device and in any call.
 #include <algorithm>
 
-#include "base/overloaded.h"
 #include "base/text.h"
 #include "tile/divergence.h"
 #include "tile/lower.h"
@@ -65,6 +64,13 @@ class Checker {
     require(!jumps_out(s.body),
             "the iterations of T.Parallel have no order, so it cannot break or continue.");
     require(!contains<Synchronize>(s.body), "threads cannot synchronise inside T.Parallel.");
+    const auto shuffles = [](const Statement& statement) {
+      return std::ranges::any_of(terms_of(statement),
+                                 [](const Term& term) { return has_part(term, TermKind::Shuffle); });
+    };
+    require(!any_statement(s.body, shuffles),
+            "the compiler deals the iterations of T.Parallel to threads, so they cannot use a warp's "
+            "shuffles. Use a reduction.");
     check_updates(s, s.body);
   }
 
@@ -113,15 +119,6 @@ class Checker {
 
   void operator()(const auto&) const {}
 
-  // Only arguments are guarded.
-  void check_index(BufferId id, std::size_t axis, const Term& index) const {
-    const Buffer& buffer = function_[id];
-    const auto fixed = as_expr(index).value_or(0).as_constant();
-    if (buffer.scope == Scope::Global || !fixed) return;
-    require(*fixed >= 0 && *fixed < buffer.shape[axis].constant_part(), "index ", *fixed, " is outside axis ",
-            axis, " of '", buffer.name, "', which has ", buffer.shape[axis], " elements.");
-  }
-
  private:
   template <class... Parts>
   void require(bool holds, const Parts&... message) const {
@@ -132,6 +129,15 @@ class Checker {
     const int rank = static_cast<int>(region.slices.size());
     require(axis >= -rank && axis < rank, "'", function_[region.buffer].name, "' has no axis ", axis, ".");
     return axis < 0 ? axis + rank : axis;
+  }
+
+  // Only arguments are guarded.
+  void check_index(BufferId id, std::size_t axis, const Term& index) const {
+    const Buffer& buffer = function_[id];
+    const auto fixed = as_expr(index).value_or(0).as_constant();
+    if (buffer.scope == Scope::Global || !fixed) return;
+    require(*fixed >= 0 && *fixed < buffer.shape[axis].constant_part(), "index ", *fixed, " is outside axis ",
+            axis, " of '", buffer.name, "', which has ", buffer.shape[axis], " elements.");
   }
 
   void check_inside(const Box& box) const {
@@ -170,16 +176,22 @@ class Checker {
         check_updates(loop, branch->then);
       const auto* store = as<Store>(statement);
       if (store == nullptr || function_[store->buffer].scope == Scope::Local) continue;
-      const bool updates = any_part(store->value, [&](const Term& part) {
-        return part->kind == TermKind::Load && buffer_of(part) == store->buffer &&
-               std::ranges::equal(part->operands, store->indices, same);
-      });
-      for (std::size_t i = 0; updates && i < loop.counters.size(); ++i) {
-        if (fixed_value(loop.extents[i]) == 1 || may_depend(store->indices, loop, loop.counters[i])) continue;
+      const auto is_same_element = [&](const Access& access) {
+        return access.buffer == store->buffer && !access.writes() && access.indices != nullptr &&
+               std::ranges::equal(*access.indices, store->indices, same);
+      };
+      if (std::ranges::none_of(accesses(loop.body), is_same_element)) continue;
+      const bool updates = std::ranges::any_of(own_accesses(statement), is_same_element);
+      for (std::size_t i = 0; i < loop.counters.size(); ++i) {
+        const auto depends = [&](const Term& term) { return may_depend(term, loop, loop.counters[i]); };
+        if (fixed_value(loop.extents[i]) == 1 || std::ranges::any_of(store->indices, depends) ||
+            !(updates || depends(store->value)))
+          continue;
         fail(statement.location,
              concat("layouts conflict: T.Parallel deals the values of '", function_[loop.counters[i]].name,
                     "' to different threads, but they all update one element of '",
-                    function_[store->buffer].name, "'. Use a reduction, an atomic, or a serial loop."));
+                    function_[store->buffer].name,
+                    "'. Use a reduction, an atomic, a serial loop, or T.alloc_var."));
       }
     }
   }
@@ -192,16 +204,19 @@ class Checker {
            as_expr(condition->operands[1]).value_or(1) != 1;
   }
 
-  static bool may_depend(const std::vector<Term>& indices, const Parallel& loop, VariableId counter) {
-    const auto is_bound_inside = [&](const Term& part) {
-      if (part->kind == TermKind::Load || part->kind == TermKind::ThreadIndex) return true;
-      return part->kind == TermKind::Variable && any_statement(loop.body, [&](const Statement& statement) {
-               return is<Atomic>(statement) ||
-                      (is<Let>(statement) && as<Let>(statement)->variable == variable_of(part));
+  bool may_depend(const Term& term, const Parallel& loop, VariableId counter) const {
+    return any_part(term, [&](const Term& part) {
+      if (part->kind == TermKind::Load) return function_[buffer_of(part)].scope == Scope::Local;
+      if (part->kind != TermKind::Variable) return part->kind == TermKind::ThreadIndex;
+      return variable_of(part) == counter || any_statement(loop.body, [&](const Statement& statement) {
+               if (const auto* atomic = as<Atomic>(statement)) return atomic->previous == variable_of(part);
+               if (const auto* inner = as<For>(statement))
+                 return inner->counter == variable_of(part) &&
+                        (may_depend(inner->begin, loop, counter) || may_depend(inner->end, loop, counter));
+               const auto* let = as<Let>(statement);
+               return let != nullptr && let->variable == variable_of(part) &&
+                      may_depend(let->value, loop, counter);
              });
-    };
-    return std::ranges::any_of(indices, [&](const Term& index) {
-      return reads(index, counter) || any_part(index, is_bound_inside);
     });
   }
 
@@ -224,21 +239,49 @@ void check_teamwork(const Divergence& divergence, const Block& block, bool is_sp
   }
 }
 
+// A variable that a Parallel loop updates ends with another value in each thread, so it has none to store
+// once.
+void check_partial_results(const Function& function, const Divergence& divergence, const Block& block,
+                           std::set<BufferId>& partial) {
+  for (const Statement& statement : block) {
+    const auto* store = as<Store>(statement);
+    const bool is_one_element =
+        store != nullptr && function[store->buffer].scope != Scope::Local &&
+        std::ranges::none_of(store->indices, [&](const Term& index) { return divergence.varies(index); });
+    for (const Access& access : own_accesses(statement)) {
+      if (!is_one_element || !partial.contains(access.buffer) || has_part(store->value, TermKind::Shuffle))
+        continue;
+      fail(statement.location,
+           concat("'", function[access.buffer].name,
+                  "' was changed inside T.Parallel, so each thread has a value of its own. ",
+                  "Combine them with an atomic, or use a fragment and a reduction."));
+    }
+    const bool is_entered = is<If, For, While>(statement) && !divergence.splits(statement);
+    if (is_entered) {
+      for (const Block* inner : blocks_of(statement))
+        check_partial_results(function, divergence, *inner, partial);
+      continue;
+    }
+    for (const Access& access : accesses(alone(statement))) {
+      if (!access.writes() || function[access.buffer].scope != Scope::Local) continue;
+      partial.erase(access.buffer);
+      if (is<Parallel>(statement)) partial.insert(access.buffer);
+    }
+  }
+}
+
 }  // namespace
 
 void verify(const Function& function) {
   check_launch(function);
   std::ranges::for_each(function.buffers, check_buffer);
   for_each_statement(function.body, [&](const Statement& statement) {
-    const Checker checker(function, statement.location);
-    std::visit(checker, statement.action);
-    for (const Access& access : own_accesses(statement)) {
-      for (std::size_t axis = 0;
-           access.indices != nullptr && access.writes() && axis < access.indices->size(); ++axis)
-        checker.check_index(access.buffer, axis, (*access.indices)[axis]);
-    }
+    std::visit(Checker(function, statement.location), statement.action);
   });
-  check_teamwork(Divergence(function), function.body, false, false);
+  const Divergence divergence(function);
+  check_teamwork(divergence, function.body, false, false);
+  std::set<BufferId> partial;
+  check_partial_results(function, divergence, function.body, partial);
 }
 
 }  // namespace warpweld::tile

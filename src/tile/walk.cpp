@@ -60,6 +60,11 @@ bool reads(const Term& term, VariableId variable) {
   });
 }
 
+bool is_lazy(const Term& term) {
+  const bool is_logic = term->dtype == DType::Bool && (term->op == ScalarOp::And || term->op == ScalarOp::Or);
+  return term->kind == TermKind::Apply && (term->op == ScalarOp::Where || is_logic);
+}
+
 Term transform(const Term& term, const TermChange& change) {
   std::vector<Term> operands = term->operands;
   for (Term& operand : operands) operand = transform(operand, change);

@@ -29,6 +29,7 @@ bool same(const Term& a, const Term& b);
 bool any_part(const Term& term, const std::function<bool(const Term&)>& holds);  // The term is a part too.
 bool has_part(const Term& term, TermKind kind);
 bool reads(const Term& term, VariableId variable);
+bool is_lazy(const Term& term);  // Its first operand decides whether the others are evaluated.
 
 // Rebuilds a term from its leaves up, with what `change` makes of each part.
 using TermChange = std::function<Term(const Term&)>;

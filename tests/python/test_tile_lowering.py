@@ -506,18 +506,84 @@ def test_tiles_that_are_not_used_together_share_memory(device):
         build(kernel_with(True))(x)
 
 
-def test_iterations_that_update_one_element_are_an_error():
+def test_a_copy_may_overlap_itself_or_lie_far_outside(device):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((2, 256), "float32"), Row: T.Tensor((1,), "int64"), Y: T.Tensor((2, 256), "float32")
+    ):
+        with T.Kernel(1):
+            x = T.alloc_shared((2, 256), "float32")
+            T.copy(X[Row[0], 0], x)
+            T.copy(x[:, :255], x[:, 1:])
+            T.copy(x, Y)
+
+    x, compiled = torch.randn(2, 256, device=device), build(kernel)
+    assert_equal(compiled(x, torch.tensor([0], device=device)), torch.cat([x[:, :1], x[:, :-1]], 1))
+    assert not compiled(x, torch.tensor([2**32], device=device)).any()
+
+
+@T.macro
+def updates_one_element(X, total):
+    for i, j in T.Parallel(8, 64):
+        if j < 60:
+            before = total[i]
+            total[i] = before + X[i, j]
+
+
+@T.macro
+def leaves_a_tile(X, total):
+    for i in T.Parallel(9):
+        total[i] = X[0, i]
+
+
+@T.macro
+def stores_a_partial_result(X, total):
+    own = T.alloc_var("float32")
+    for j in T.Parallel(64):
+        own += X[0, j]
+    total[0] = own
+
+
+@T.macro
+def shuffles_iterations(X, total):
+    for i in T.Parallel(8):
+        total[i] = T.warp_reduce_sum(X[0, i])
+
+
+@T.macro
+def reduces_in_some_threads(X, total):
+    if T.get_thread_binding() < 32:
+        T.reduce_sum(X, total)
+
+
+@T.macro
+def copies_another_shape(X, total):
+    T.copy(X[0, :], total)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (updates_one_element, "layouts conflict: .*'j'.*'total'"),
+        (leaves_a_tile, "index 8 is outside axis 0 of 'total'"),
+        (stores_a_partial_result, "'own' was changed inside T.Parallel"),
+        (shuffles_iterations, ".* cannot use a warp's shuffles"),
+        (reduces_in_some_threads, ".* cannot depend on a thread index"),
+        (copies_another_shape, "the shapes differ: 64 of 'X' cannot go to 8 of 'total'"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_has_no_meaning_is_an_error_at_its_line(body, message):
     def define():
         @T.prim_func
         def kernel(X: T.Tensor((8, 64), "float32"), Y: T.Tensor((8,), "float32")):
             with T.Kernel(1):
                 total = T.alloc_fragment((8,), "float32")
-                for i, j in T.Parallel(8, 64):
-                    if j < 60:
-                        total[i] += X[i, j]
+                body(X, total)
                 T.copy(total, Y)
 
         return build(kernel).get_kernel_source()
 
-    with pytest.raises(warpweld.Error, match=r"test_tile_lowering.py:\d+: layouts conflict: .*'j'.*'total'"):
+    with pytest.raises(warpweld.Error, match=rf"test_tile_lowering.py:\d+: {message}"):
         define()

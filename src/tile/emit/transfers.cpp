@@ -84,6 +84,12 @@ Value tensor_map(Emitter& e, const Copy& copy, const Transfer& transfer) {
   return e.maps.emplace(key, parameter).first->second;
 }
 
+// A tensor map takes 32 bits. What lies outside the tensor must stay there.
+Value coordinate(Emitter& e, const Expr& index) {
+  if (e.b.index_dtype() == DType::Int32) return e.int32(index);
+  return e.b.cast(e.b.integer(max(min(index, greatest_coordinate), -greatest_coordinate)), DType::Int32);
+}
+
 // Calls `copy_box` with each box's address in shared memory and its coordinates in the map.
 void for_each_box(Emitter& e, const Transfer& transfer,
                   const std::function<void(const Value&, const std::vector<Value>&)>& copy_box) {
@@ -96,7 +102,7 @@ void for_each_box(Emitter& e, const Transfer& transfer,
   e.b.unroll(box, [&] {
     const std::vector<Expr> corner = point_in(e, transfer.argument, offsets);
     std::vector<Value> coordinates;
-    for (const int axis : map_axes(transfer.argument)) coordinates.push_back(e.int32(corner[axis]));
+    for (const int axis : map_axes(transfer.argument)) coordinates.push_back(coordinate(e, corner[axis]));
     const BufferId tile = transfer.tile.buffer;
     copy_box(infix(e.buffers.at(tile), "+",
                    e.int32(e.unswizzled_offset(tile, point_in(e, transfer.tile, offsets)))),
