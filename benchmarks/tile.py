@@ -143,6 +143,7 @@ def host_times(bench: Bench) -> None:
     a, b, c = bench.normal(3, 128, 128)
     calls = {
         "add_one": (example("add_one")(), x, y),
+        "add_one, no launch": (example("add_one")(), x[:0], y[:0]),
         "vector_sum": (example("vector_sum")().without_outputs, x, y, z),
         "vector_sum, allocating": (example("vector_sum")(), x, y),
         "matmul": (example("matmul")(128, 128, 128).without_outputs, a, b, c),

@@ -1,6 +1,7 @@
 """Tile kernels inside functions that PyTorch traces."""
 
 import copy
+import functools
 from collections import UserDict
 
 import pytest
@@ -88,6 +89,14 @@ def test_overlapping_views_stay_one_memory(new, compile):
         return count(memory[:-1], memory[1:]) + count(x[:-2], x[2:]) + memory
 
     check(compile(fn), fn, new.whole(12))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "test", [test_writes_reach_arguments_and_temporaries, test_overlapping_views_stay_one_memory]
+)
+def test_inductor_keeps_writes_on_a_gpu(new, test):
+    test(new, functools.partial(torch.compile, fullgraph=True))
 
 
 @pytest.mark.thorough
