@@ -57,6 +57,12 @@ bool is_computed(const Node& node) {
          node.is<op::Result>() || (node.is<op::View>() && !is_plain_view(node));
 }
 
+// If many use such a node, it is its operand that should be stored.
+bool adds_nothing(const Graph& graph, const Node& node) {
+  return is_plain_view(node) ||
+         (node.is<op::Cast>() && size_of(node.dtype) > size_of(graph[node.operands.front()].dtype));
+}
+
 // How the rest of the graph uses a node.
 struct Demand {
   std::optional<NodeId> context;  // The loop or the view in which it is evaluated, if there is only one.
@@ -80,7 +86,7 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
       const bool inherits = is_computed(node) && !own.is_shared && !(node.is<op::View>() && k == 0);
       const NodeId context = inherits ? own.context.value_or(id) : id;
       demand.is_shared |=
-          demand.context.value_or(context) != context || (is_plain_view(node) && own.is_shared);
+          demand.context.value_or(context) != context || (adds_nothing(graph, node) && own.is_shared);
       demand.context = context;
       if (node.is<op::View>() && k == 0) {
         demand.evaluations = std::max({demand.evaluations, own.evaluations, facts.hint(product(node.shape))});

@@ -48,8 +48,8 @@ std::optional<TwoPasses> TwoPasses::cut(const Segment& segment, const Sweeps& sw
     for (const Store& store : sweep.stores) {
       passes.early_.push_back(store);
       const Term& value = segment[store.value];
-      if (is_computed(value) && value.dtype == store.dtype && value.axes == segment.all() && !store.scatters)
-        passes.read_back_.emplace(store.value, term::Load{store.buffer, store.offset});
+      if (is_computed(value) && value.axes == segment.all() && !store.scatters)
+        passes.read_back_.emplace(store.value, store);
     }
   }
 
@@ -70,7 +70,7 @@ std::optional<TwoPasses> TwoPasses::cut(const Segment& segment, const Sweeps& sw
   }
   for (const TermId id : frontier) {
     if (passes.read_back_.contains(id))
-      passes.bytes_of_second_pass_ += size_of(segment[id].dtype);
+      passes.bytes_of_second_pass_ += size_of(passes.read_back_.at(id).dtype);
     else
       passes.handed_over_.push_back(id);
   }
@@ -81,7 +81,7 @@ std::vector<KernelSource> TwoPasses::lower(std::string_view scheduler, const Seg
                                            const Target& target, std::vector<Buffer>& buffers) const {
   const std::vector<Expr> point = coordinates(segment.extents);
   Segment first{segment.extents, segment.terms, early_};
-  std::map<TermId, term::Load> loads = read_back_;
+  std::map<TermId, Store> stored = read_back_;
   for (const TermId id : handed_over_) {
     const Axes domain = segment[id].axes | (segment.all() - geometry_.walked - geometry_.grouped);
     Expr offset;
@@ -89,7 +89,7 @@ std::vector<KernelSource> TwoPasses::lower(std::string_view scheduler, const Seg
     const auto workspace = static_cast<BufferId>(buffers.size());
     buffers.push_back({Buffer::Kind::Allocated, segment[id].dtype, segment.points(domain)});
     first.stores.push_back({workspace, segment[id].dtype, offset, id, domain});
-    loads.emplace(id, term::Load{workspace, offset});
+    stored.emplace(id, first.stores.back());
   }
   first = pruned(first, point);
   const Sweeps sweeps = order_sweeps(
@@ -99,9 +99,12 @@ std::vector<KernelSource> TwoPasses::lower(std::string_view scheduler, const Seg
   std::vector kernels{lower_team_plan(scheduler, first, sweeps, plan, target, buffers)};
 
   SegmentBuilder builder(segment.extents);
-  builder.append({segment.extents, segment.terms, late_}, point, [&](TermId id, const TermOp&) {
-    return loads.contains(id) ? std::optional(builder.add(loads.at(id), segment[id].dtype)) : std::nullopt;
-  });
+  builder.append(
+      {segment.extents, segment.terms, late_}, point, [&](TermId id, const TermOp&) -> std::optional<TermId> {
+        const auto store = stored.find(id);
+        if (store == stored.end()) return {};
+        return builder.add(term::Load{store->second.buffer, store->second.offset}, store->second.dtype);
+      });
   Segment second = normalize(pruned(builder.segment(), point), target.facts);
   second = pruned(second, from_the_end(second, target.facts));
   std::ranges::move(schedule(second, target).plans.at(0).lower(buffers), std::back_inserter(kernels));

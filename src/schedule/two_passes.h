@@ -26,7 +26,7 @@ class TwoPasses {
 
   Geometry geometry_;
   std::vector<Store> early_, late_;
-  std::map<TermId, term::Load> read_back_;
+  std::map<TermId, Store> read_back_;
   std::vector<TermId> handed_over_;  // The same all along the reduced axes. They go through workspaces.
   int bytes_of_last_sweep_ = 0, bytes_of_second_pass_ = 0;  // That they load for one point.
 };

@@ -180,6 +180,18 @@ def test_offsets_whose_terms_exceed_32_bits_and_cancel(new, dynamic):
     check(lambda x: x.t().reshape(-1)[1:] + 1, new.whole(3, 50001), exact=True, dynamic=dynamic)
 
 
+def test_a_norm_that_does_not_fit_reads_back_what_it_has_stored(new):
+    def fn(a, b, mask, x):
+        gradient = torch.where(mask > 0, a + b, 0)
+        return gradient, gradient - x * (gradient * x).float().mean(0).to(BF16)
+
+    args = [new.whole(4000, 64, dtype=BF16) for _ in range(4)]
+    with overrides(device="tiny"):
+        check(fn, *args)
+        _, second = warpweld.explain(fn, *args).kernels
+    assert second.plan == "two passes" and second.source.count("const bf16*") <= 3
+
+
 @pytest.mark.host
 def test_a_large_norm_that_spills_still_uses_the_whole_gpu():
     shape = (128, 256, 56, 56)
