@@ -3,6 +3,10 @@
 
 #include "types.cuh"
 
+#ifndef __CUDACC_RTC__  // NVRTC declares it, but nvcc, which builds exported kernels, does not.
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, decltype(sizeof 0));
+#endif
+
 namespace ww {
 
 // Made on the host: see base/divisor.h.

@@ -387,9 +387,15 @@ def test_an_exported_model_hands_its_tensors_to_the_extension(exported):
 @pytest.mark.host
 def test_exported_kernels_build_with_nvcc(exported):
     flags = runpy.run_path(str(exported / "model.py"))["NVCC_FLAGS"]
-    kernel = max((exported / "kernels").iterdir(), key=lambda path: path.stat().st_size)
-    subprocess.run(["nvcc", *flags, "-Idevice", "-c", kernel, "-o", "kernel.o"], cwd=exported, check=True)
-    assert (exported / "kernel.o").exists()
+    device = EXAMPLES.parents[1] / "src" / "device"  # Other programs' kernels include its other headers.
+    files = [
+        *sorted(device.glob("*.cuh")),
+        *sorted(device.glob("attention/*.cuh")),
+        *exported.glob("kernels/*"),
+    ]
+    (exported / "all.cu").write_text("".join(f'#include "{path}"\n' for path in files))
+    subprocess.run(["nvcc", *flags, "-I", device, "-c", "all.cu"], cwd=exported, check=True)
+    assert (exported / "all.o").exists()
 
 
 @pytest.mark.gpu
