@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 TORCH_DTYPES: dict[_core.DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in _core.DType}
 
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack  # This thread's.
+mark_changed: Callable[..., None] = torch._C._increment_version
 
 
 @functools.cache

@@ -23,6 +23,7 @@ struct Callbacks {
   nb::object admit_cpu;      // () -> whether CPU tensors may run in the emulator.
   nb::object default_place;  // () -> the ordinal for a call that has no inputs.
   nb::object warn;           // (message)
+  nb::object mark_changed;   // (tensors), so that a backward pass that needs their old values refuses to run.
 };
 
 // How a call differs whose tensors are another library's. With None, it is as for PyTorch's.
@@ -206,6 +207,7 @@ class TileKernel {
     if (!arguments.has_tensors()) call.ordinal = nb::cast<int>(callbacks_.default_place());
     PythonHost host(pytorch_, callbacks_, library, program_.contract().outputs().size());
     program_.run(call, host);
+    mark_written(given);
     return host.result();
   }
 
@@ -235,6 +237,14 @@ class TileKernel {
       if (tensor.type().is(type)) return true;
     }
     return false;
+  }
+
+  void mark_written(const nb::tuple& given) const {
+    const TileContract& contract = program_.contract();
+    for (std::size_t i = 0, input = 0; i < is_tensor_.size(); ++i) {
+      if (is_tensor_[i] && contract.is_written(contract.inputs()[input++]) && !PyCapsule_CheckExact(given[i].ptr()))
+        callbacks_.mark_changed(nb::make_tuple(given[i]));
+    }
   }
 
   void read(const nb::tuple& given, Arguments& arguments) const {
@@ -301,7 +311,7 @@ void bind_tile_kernel(nb::module_& module) {
   auto tile = nb::borrow<nb::module_>(module.attr("tile"));
   tile.def("call_try_run_first", call_try_run_first);
   nb::class_<Callbacks>(tile, "Callbacks")
-      .def(nb::init<nb::tuple, nb::object, nb::object, nb::object, nb::object>());
+      .def(nb::init<nb::tuple, nb::object, nb::object, nb::object, nb::object, nb::object>());
 
   nb::class_<Binary>(tile, "Binary")
       .def_ro("ptx", &Binary::ptx)

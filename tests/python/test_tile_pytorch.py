@@ -209,3 +209,22 @@ def test_a_tile_kernel_is_no_fallback(new):
     x, y = new.normal(7), new.normal(8)
     assert not warpweld.explain(fn, x, y).fallbacks
     check(torch.compile(fn, backend="warpweld", fullgraph=True, options={"strict": True}), fn, x, y)
+
+
+def test_overwriting_a_saved_tensor_stops_the_backward_pass(new):
+    @T.jit
+    def clearing():
+        @T.prim_func
+        def kernel(source: T.Tensor[(n,), "float"], target: T.Tensor[(n,), "float"]):
+            with T.Kernel(n, threads=32) as i:
+                target[i] = source[i] * 0
+
+        return kernel
+
+    weight, x = new.normal(8).requires_grad_(), new.normal(8)
+    loss = (weight * x).sum()
+    clearing()(x, new.normal(8))
+    loss.backward(retain_graph=True)
+    clearing()(new.normal(8), x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
