@@ -107,8 +107,6 @@ def sanitize(tool: str, group: str, options: argparse.Namespace) -> tuple[bool, 
         "--error-exitcode=1",
         "--print-limit=3",
         "--show-backtrace=no",
-        # The tool guesses how many barriers a block has, and kills or hangs a kernel that has more.
-        "--num-cuda-barriers=64",
     ]
     script = [sys.executable, "-m", "benchmarks.sanitize", "--group", group, "--plans", str(options.plans)]
     if options.dry_run:

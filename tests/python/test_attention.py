@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from attention_harness import (
 )
 from harness import ARCHITECTURES, BF16, F16, F32, check, compile, counted, name_of, twins
 from warpweld._testing import overrides
+from warpweld.frontend import compat
 
 
 def slow(*values):
@@ -247,6 +249,21 @@ def test_leading_axes_of_any_number_broadcast(new, shapes):
 def test_the_result_is_laid_out_as_in_eager(new):
     check(plain, *operands(new, 40), tolerance=1e-2)
     check(plain, *(x.contiguous() for x in operands(new, 40)), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("padding", [0, slow(3)])
+def test_the_result_takes_any_layout_of_eagers_at_dynamic_sizes(new, padding):
+    """On a GPU, eager pads some heads, and its strides hold expressions that the trace has never seen."""
+
+    def eagers_result(op, q, *others, **settings):
+        with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
+            batch, heads, length, size = q.shape
+            pitch = (size + padding) * torch.sym_max(batch, heads)
+            return q.new_empty_strided(q.shape, (pitch * length, size + padding, pitch, 1))
+
+    args = operands(new, 20, size=8, batch=2, heads=3)
+    with mock.patch.object(compat, "untraced_composite", eagers_result):
+        check_attention(plain, *args, compiled=compile(lambda *qkv: plain(*qkv), dynamic=True))
 
 
 def test_one_graph_serves_many_lengths(new):

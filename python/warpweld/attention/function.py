@@ -202,8 +202,19 @@ def attend_like(
     variant = Variant(change if is_as_given else change_with_four_axes, captures, **choices)
     operands = with_four_axes(q, heads), with_four_axes(k, key_heads), with_four_axes(v, key_heads)
     out, _ = attend(*operands, variant, memory_order(expected) if is_as_given else range(4))
-    out = out if is_as_given else out.view(expected.shape)
-    layouts = zip(out.shape, out.stride(), expected.stride(), strict=True)
-    if all(size == 1 or ours == theirs for size, ours, theirs in layouts):
-        return out
-    return out.new_empty_strided(expected.shape, expected.stride()).copy_(out)
+    return _laid_out_like(expected, out if is_as_given else out.view(expected.shape))
+
+
+def _laid_out_like(expected: Tensor, x: Tensor) -> Tensor:
+    """`expected` is dense, but for padding after each row. Its symbolic strides are not in the trace, so they are
+    made again from sizes."""
+    ours, theirs = ([compat.hint_of(each, default=2**62) for each in y.stride()] for y in (x, expected))
+    axes = sorted((axis for axis in range(x.ndim) if x.shape[axis] != 1), key=theirs.__getitem__)
+    if all(ours[axis] == theirs[axis] for axis in axes):
+        return x
+    pitch = min((theirs[axis] for axis in axes if axis != x.ndim - 1), default=1)
+    strides, step = [1] * x.ndim, pitch
+    for axis in axes:
+        if axis != x.ndim - 1 or theirs[axis] != 1:
+            strides[axis], step = step, step * x.shape[axis]
+    return x.new_empty_strided(x.shape, strides).copy_(x)

@@ -41,6 +41,10 @@ class WgmmaBackward {
   static constexpr bool for_keys = C.rows_are_keys;
   static constexpr int count = C.tile_columns / 2;
 
+  // Narrow products take all the bandwidth of shared memory, so a load would wait for the other warpgroup's.
+  static constexpr bool loads_bases_first =
+      for_keys && !C.sums_queries && keeps_products<C> && C.tile_rows == 128 && C.tile_columns <= 64;
+
   static constexpr int second_rows = RowTile::bytes(C.head_size);
   static constexpr int second_columns = ColumnTile::bytes(C.head_size);
   static constexpr int bias_offset = second_columns + ColumnTile::bytes(C.value_size);
@@ -167,8 +171,10 @@ class WgmmaBackward {
       const PatchSummary<C> summary(problem, patch);
       const SharedAddress buffer = columns_.buffer();
       const auto first_tile = column_tiles + columns_.offset(), second_tile = first_tile + second_columns;
-      float s[count], d[count], slopes[count];
+      float s[count], d[count], slopes[count], bases[count];
       columns_.wait();
+#pragma unroll
+      for (int i = 0; loads_bases_first && i < count; ++i) bases[i] = next(Base, statistics, i);
       first.start_product(s, first_tile);
       second.start_product(d, second_tile);
 
@@ -177,7 +183,7 @@ class WgmmaBackward {
       auto to_weights = [&] {
 #pragma unroll
         for (int i = 0; i < count; ++i) {
-          const float base = next(Base, statistics, i);
+          const float base = loads_bases_first ? bases[i] : next(Base, statistics, i);
           s[i] = approximate_exp2(keeps_products<C> ? exponent<C>(s[i], base, problem.scale)
                                                     : fmaf(s[i] - base, log2_e, -next(Rest, statistics, i)));
         }

@@ -53,9 +53,12 @@ class Ring {
       : buffers_(buffers), barriers_(barriers) {}
 
   __device__ __forceinline__ void initialise(u32 consumer_warps, u32 producer_warps = 1) const {
-    if (threadIdx.x >= Stages) return;
-    barrier_init(Barrier(barriers_ + 16 * threadIdx.x), producer_warps);
-    barrier_init(Barrier(barriers_ + 16 * threadIdx.x + 8), consumer_warps);
+    if (threadIdx.x != 0) return;
+#pragma unroll
+    for (int stage = 0; stage < Stages; ++stage) {
+      barrier_init(Barrier(barriers_ + 16 * stage), producer_warps);
+      barrier_init(Barrier(barriers_ + 16 * stage + 8), consumer_warps);
+    }
   }
 
   __device__ __forceinline__ SharedAddress start() const { return buffers_; }
