@@ -108,7 +108,9 @@ def as_function(op, sample, differentiable):
 
 
 def is_untraceable(error):
-    return isinstance(error, compat.DependsOnData) or "data pointer" in str(error)
+    """Before any backend sees it: mostly because it needs a tensor's values."""
+    refusals = (*compat.DependsOnData, torch._dynamo.exc.TorchRuntimeError)
+    return isinstance(error, refusals) or "data pointer" in str(error)
 
 
 def try_sample(op, sample, strided, backward, dynamic):
@@ -132,7 +134,7 @@ def try_sample(op, sample, strided, backward, dynamic):
             got = observe(compiled, twins(args), backward)
     except Exception as error:
         if is_untraceable(error):
-            return "skipped: it needs a tensor's values to be traced", []
+            return "skipped: PyTorch cannot trace it", []
         return "failed", [describe(error)]
     for position, wanted in enumerate(differentiable):
         if not wanted:

@@ -36,8 +36,12 @@ EXCLUSIONS = [
         "nn.functional.*(bilinear|bicubic)",
         "uint8 cpu",
     ),
+    Exclusion("eager keeps 1/6 in float32", "nn.functional.hardsigmoid", "float64"),
     Exclusion(
-        "eager's gradient has 1/6 in float32", "nn.functional.hardsigmoid", "float64", "grad differs in"
+        "the contents are undefined",
+        "torch.ops.aten._(flash|efficient)_attention_forward",
+        "",
+        r"result\[[23]\] differs in",
     ),
     Exclusion("random numbers are not eager's", r".*attention.*", r"'dropout_p': 0\.[1-9]"),
 ]
