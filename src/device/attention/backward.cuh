@@ -224,7 +224,7 @@ class WgmmaBackward {
         wgmma_wait<0>(first_sums, second_sums);
       else
         wgmma_wait<0>(first_sums);
-      columns_.release();
+      columns_.release();  // The last product has used all that was loaded from the stage.
     };
 
     const Steps heads = heads_of(problem, tile);

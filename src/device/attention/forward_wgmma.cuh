@@ -129,6 +129,8 @@ class WgmmaForward {
     auto to_scores = [&](Scores& s, const Step& step, const PatchSummary<C>& summary) {
       make_scores<C>(s, step.masked, summary, problem, rules, patch_of(step),
                      {{keys_.buffer() + bias_offset}, 16 * warp});
+      // An arrival does not wait for earlier loads, so the stage's next copy could overtake them.
+      if constexpr (C.has_bias) proxy_fence();
     };
     auto to_weights = [&](Scores& s) {
       softmax.to_weights(s);
