@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -118,7 +118,7 @@ NORM_GRADIENTS = [
 
 
 def bias_gradient(
-    name: str, fn: Function, rows: int, columns: int, operands: int, written: int = 1
+    name: str, fn: Callable[..., Tensor], rows: int, columns: int, operands: int, written: int = 1
 ) -> Workload:
     """A pointwise gradient that is stored, and summed down its columns."""
 

@@ -67,10 +67,11 @@ def choose(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
         layout = compat.known_format(value := compat.value_of(node))
         if layout is None or value.dtype not in CORE_DTYPES or node.name not in arguments:
             continue
+        settings: dict[str, Any] = {}
         if compat.shape_of(node) in convolved:
             if layout == torch.channels_last or node.op == "placeholder" or node in results[:visible]:
                 continue
-            copy, settings = convolutions.ops.channels_last.default, {}
+            copy = convolutions.ops.channels_last.default
         elif formats.get(node.name, layout) != layout:
             copy, settings = aten.clone.default, {"memory_format": formats[node.name]}
         else:

@@ -323,7 +323,10 @@ class Translator:
         self, step: Step, results: Sequence[Result | None], *args: Any, **kwargs: Any
     ) -> list[Value | None]:
         external = self._external(step, *calls.bind(step.target, args, kwargs), reason="")
-        return [result and self._returned(external, item, result) for item, result in enumerate(results)]
+        return [
+            None if each is None else self._returned(external, item, each)
+            for item, each in enumerate(results)
+        ]
 
     def _external(
         self, step: Step, call: Call, operands: list[Tensor], sizes: list[Size], reason: str
