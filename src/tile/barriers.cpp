@@ -76,7 +76,8 @@ class Barriers {
         return;
       if (is<Fetch>(statement) && !draft.rings[as<Fetch>(statement)->ring].is_bulk) return;
       for (const Access& access : own_accesses(statement)) {
-        if (draft[access.buffer].scope == Scope::Shared) seen_by_proxy_.insert(access.buffer);
+        if (draft[access.buffer].scope == Scope::Shared)
+          is_written_by_proxy_[access.buffer] |= access.writes();
       }
     });
   }
@@ -177,9 +178,10 @@ class Barriers {
 
   bool needs_publishing(const Effects& pending) const {
     return std::ranges::any_of(pending, [&](const Effect& effect) {
-      return effect.kind != Access::Kind::Read && std::ranges::any_of(seen_by_proxy_, [&](BufferId seen) {
-               return draft_.may_overlap(seen, effect.buffer);
-             });
+      return std::ranges::any_of(is_written_by_proxy_, [&](const auto& seen) {
+        return (seen.second || effect.kind != Access::Kind::Read) &&
+               draft_.may_overlap(seen.first, effect.buffer);
+      });
     });
   }
 
@@ -187,7 +189,7 @@ class Barriers {
   Divergence divergence_;
   Indices indices_;
   std::vector<Expr> threads_;
-  std::set<BufferId> seen_by_proxy_;  // What the copy engine or wgmma accesses.
+  std::map<BufferId, bool> is_written_by_proxy_;  // Of all that the copy engine or wgmma accesses.
 };
 
 }  // namespace

@@ -200,7 +200,7 @@ struct Assert {
 };
 
 struct Synchronize {
-  bool publishes = false;  // Inferred: the copy engine and wgmma also see what was written before.
+  bool publishes = false;  // Inferred: it also orders earlier accesses before the copy engine's and wgmma's.
 };
 
 // The rest are made by the compiler's passes alone.
@@ -254,6 +254,7 @@ struct Await {
 struct Release {
   int ring;
   Term turn;
+  bool after_loads = false;  // Threads read the stage themselves, and not only through wgmma.
 };
 
 // A copy from shared to global memory by the copy engine.

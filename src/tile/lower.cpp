@@ -98,8 +98,8 @@ KernelSource lower(const Function& function, const Device& device, Facts& facts,
     return integer != nullptr && integer->dtype == DType::Int32 &&
            !facts.holds(within(integer->value, -(std::int64_t{1} << 31), std::int64_t{1} << 31));
   };
-  const KernelSource kernel = lower_with(DType::Int32);
-  return std::ranges::any_of(kernel.arguments, overflows) ? lower_with(DType::Int64) : kernel;
+  KernelSource kernel = lower_with(DType::Int32);
+  return std::ranges::any_of(kernel.arguments, overflows) ? lower_with(DType::Int64) : std::move(kernel);
 }
 
 }  // namespace warpweld::tile

@@ -23,7 +23,8 @@ void choose_products(Draft& draft);
 // The copies into a Pipelined loop's tiles start some iterations ahead.
 void pipeline_loops(Draft& draft);
 
-// Narrow results of a Product leave through shared memory, if that is free by then, and so in whole rows.
+// A Product's results leave through shared memory, if that is free by then, so that narrow stores and atomics
+// come in whole rows.
 void stage_results(Draft& draft);
 
 // Other copies go to the copy engine where it can take them.

@@ -206,6 +206,17 @@ class Pipeline {
     return result;
   }
 
+  bool is_loaded_by_threads(const Group& group) const {
+    return any_statement(users_, [&](const Statement& user) {
+      const auto* product = as<Product>(user);
+      return std::ranges::any_of(own_accesses(user), [&](const Access& access) {
+        const auto fills = [&](const Copy& copy) { return copy.destination.buffer == access.buffer; };
+        const bool by_wgmma = product != nullptr && product->by_warpgroups && access.indices == nullptr;
+        return !by_wgmma && std::ranges::any_of(group.copies, fills);
+      });
+    });
+  }
+
   Block body() const {
     Block out;
     for (std::size_t position = 0; position < users_.size(); ++position) {
@@ -218,7 +229,7 @@ class Pipeline {
       out.push_back(users_[position]);
       for (const Group& group : groups_) {
         if (!group.is_bulk || group.last_use != position) continue;
-        add(out, Release{group.ring, turn(now())});
+        add(out, Release{group.ring, turn(now()), is_loaded_by_threads(group)});
         if (loop_.stages == 1) add(out, fetch_ahead(group));
       }
     }

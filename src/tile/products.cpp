@@ -293,12 +293,12 @@ void stage_results(Draft& draft) {
   Block& body = draft.function.body;
   for (std::size_t position = 0; position < body.size(); ++position) {
     auto* copy = as<Copy>(body[position]);
-    if (copy == nullptr || copy->atomic || !draft.layouts.contains(copy->source.buffer) ||
+    if (copy == nullptr || !draft.layouts.contains(copy->source.buffer) ||
         !is_whole(draft.function, copy->source))
       continue;
     const Region result = copy->source;
     const Buffer target = draft[copy->destination.buffer];
-    if (target.scope != Scope::Global || size_of(target.dtype) > 2 ||
+    if (target.scope != Scope::Global || (size_of(target.dtype) > 2 && !copy->atomic) ||
         draft.elements(result.buffer) * size_of(target.dtype) > bytes_free_after(draft, position)) {
       continue;
     }

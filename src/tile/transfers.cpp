@@ -81,14 +81,30 @@ std::optional<Region> walked_region(Indices& indices, const Parallel& loop, Buff
   return next == loop.counters.size() ? std::optional(region) : std::nullopt;
 }
 
-std::optional<Copy> copy_made_by(Indices& indices, const Parallel& loop) {
-  const Store* store = loop.body.size() == 1 ? as<Store>(loop.body.front()) : nullptr;
-  if (store == nullptr || store->value->kind != TermKind::Load) return {};
-  if (!std::ranges::all_of(loop.extents, [](const Term& extent) { return fixed_value(extent) > 0; }))
-    return {};
-  const auto source = walked_region(indices, loop, buffer_of(store->value), store->value->operands);
-  const auto destination = walked_region(indices, loop, store->buffer, store->indices);
+template <class Write>
+std::optional<Copy> copy_made_by(Indices& indices, const Parallel& loop, const Write& write) {
+  if (write.value->kind != TermKind::Load) return {};
+  const auto source = walked_region(indices, loop, buffer_of(write.value), write.value->operands);
+  const auto destination = walked_region(indices, loop, write.buffer, write.indices);
   return source && destination ? std::optional(Copy{*source, *destination}) : std::nullopt;
+}
+
+// A Copy that can be made in a better way than the loop's.
+std::optional<Copy> copy_for(const Draft& draft, Indices& indices, const Parallel& loop) {
+  const auto is_fixed = [](const Term& extent) { return fixed_value(extent) > 0; };
+  if (loop.body.size() != 1 || !std::ranges::all_of(loop.extents, is_fixed)) return {};
+  const Statement& only = loop.body.front();
+  const auto* atomic = as<Atomic>(only);
+  std::optional<Copy> copy;
+  if (is<Store>(only)) copy = copy_made_by(indices, loop, *as<Store>(only));
+  if (atomic != nullptr && !atomic->previous) copy = copy_made_by(indices, loop, *atomic);
+  if (!copy) return {};
+  if (atomic != nullptr) copy->atomic = atomic->combiner;
+  const bool may_be_staged = draft[copy->source.buffer].scope == Scope::Fragment &&
+                             draft[copy->destination.buffer].scope == Scope::Global;
+  return may_be_staged || plan_transfer(draft, indices, *copy, only.location).route != Route::Registers
+             ? copy
+             : std::nullopt;
 }
 
 class EngineCopies {
@@ -235,11 +251,9 @@ void recognise_copies(Draft& draft) {
   Indices indices(draft);
   const Divergence divergence(draft.function);
   edit_statements(draft.function.body, [&](Statement& statement) {
-    const std::optional<Copy> copy =
-        is<Parallel>(statement) ? copy_made_by(indices, *as<Parallel>(statement)) : std::nullopt;
-    if (copy && !divergence.varies(Statement{*copy}) &&
-        plan_transfer(draft, indices, *copy, statement.location).route != Route::Registers)
-      statement.action = *copy;
+    const auto copy =
+        is<Parallel>(statement) ? copy_for(draft, indices, *as<Parallel>(statement)) : std::nullopt;
+    if (copy && !divergence.varies(Statement{*copy})) statement.action = *copy;
   });
 }
 

@@ -20,9 +20,9 @@ constexpr DeviceName pack{"pack.cuh", "pack"};
 constexpr DeviceName load_exactly{"pack.cuh", "load_exactly"};
 constexpr DeviceName lanes_between{"pack.cuh", "lanes_between"};
 
-constexpr int most_early_words = 64;     // Of the loads that are issued before the first step.
-constexpr int steps_per_batch = 4;       // Of a loop that is too long to unroll.
-constexpr int most_steps_at_once = 8;    // Of a loop without fragments.
+constexpr int most_early_words = 64;  // Of the loads that are issued before the first step.
+constexpr int least_batch_steps = 4;  // Of a loop without fragments, whose batches are unrolled.
+constexpr int least_batch_lanes = 16;
 constexpr int most_slots_at_once = 512;  // Far more than there are registers.
 
 // One thread's share, or one batch of it.
@@ -228,10 +228,11 @@ void emit_in_rotation(Emitter& e, const Parallel& loop) {
     lanes /= 2;
 
   const Expr groups = points / lanes;
-  const std::int64_t steps = fixed_highest(ceil_div(groups, threads)).value_or(most_steps_at_once + 1);
-  const int at_once = contains<For, While>(loop.body) ? 1
-                      : steps <= most_steps_at_once   ? static_cast<int>(steps)
-                                                      : steps_per_batch;
+  const int batch_steps = std::max(least_batch_steps, least_batch_lanes / lanes);
+  const std::int64_t steps = fixed_highest(ceil_div(groups, threads)).value_or(0);
+  const int at_once = contains<For, While>(loop.body)         ? 1
+                      : steps > 0 && steps / 2 <= batch_steps ? static_cast<int>(steps)
+                                                              : batch_steps;
   e.b.loop("batch", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& batch) {
     const Expr step = e.b.counter("step", at_once),
                group = (batch * at_once + step) * threads + e.b.thread_index();

@@ -77,7 +77,7 @@ Value apply_operator(Emitter& e, const Term& term) {
   }
   std::vector<Value> operands;
   for (const Term& operand : x) operands.push_back(e.value(operand));
-  const Value result = e.b.apply(term->op, dtype, std::move(operands));
+  Value result = e.b.apply(term->op, dtype, std::move(operands));
   if (is_float(term->dtype) || traits(term->op).signature == Signature::Predicate) return result;
   const bool selects = term->op == Where || term->op == Maximum || term->op == Minimum || term->op == Abs;
   if (selects && dtype != DType::Bool && dtype != DType::Int64) return e.b.function(opaque)({result});

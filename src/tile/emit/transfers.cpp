@@ -240,6 +240,8 @@ void emit(Emitter& e, const Await& await) {
 }
 
 void emit(Emitter& e, const Release& release) {
+  // An arrival does not wait for the loads before it, and the next copy could overtake them.
+  if (release.after_loads) call(e, proxy_fence);
   e.b.evaluate(e.rings[release.ring].member("release")({e.int32(turn_of(e, release.turn))}));
 }
 
