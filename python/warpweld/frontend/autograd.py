@@ -17,7 +17,17 @@ import warpweld
 from warpweld import progress
 from warpweld.attention import fusing_attention
 from warpweld.errors import OverlapError, UserError, notify_once
-from warpweld.frontend import compat, cudagraphs, faults, lost_writes, placement, saved_layouts, saving, seeds, trace
+from warpweld.frontend import (
+    compat,
+    cudagraphs,
+    faults,
+    lost_writes,
+    placement,
+    saved_layouts,
+    saving,
+    seeds,
+    trace,
+)
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.compat import aot
 from warpweld.frontend.compat.aot import Convention
@@ -129,7 +139,7 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
     elif _needs_no_wrapper(forward, inputs) and not aot.is_bucket_of_ddp():
         routes = [lambda *args: forward.run(list(args))]
         if forward.translation.is_bare and not options.cudagraphs:
-            routes.insert(0, cast(Callable[..., Any], forward.translation.executable))
+            routes = [cast(Callable[..., Any], forward.translation.executable), *routes]
     return faults.first_that_compiles(*routes, placement.counted(module))
 
 
