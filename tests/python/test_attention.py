@@ -384,6 +384,7 @@ def test_repeated_heads_keep_their_meaning(new, fn):
     check(fn, *operands(new, 40, size=8, heads=6, key_heads=2), tolerance=1e-2)
 
 
+@pytest.mark.thorough
 def test_a_gradient_in_the_layout_of_the_result_is_not_copied(new):
     q, k, v = (x.requires_grad_() for x in operands(new, 40))
     out = compile(plain)(q, k, v)

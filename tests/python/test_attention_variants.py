@@ -149,7 +149,8 @@ def test_einsum_on_three_axes(new):
     )
 
 
-@pytest.mark.parametrize("beta", [0, pytest.param(0.5, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("beta", [0, 0.5])
 def test_baddbmm_and_a_softmax_cast_like_its_scores(new, beta):
     def attention(q, k, v, bias):
         scores = torch.baddbmm(bias if beta else bias * math.nan, q, k.mT, beta=beta, alpha=0.2)
