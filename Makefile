@@ -47,9 +47,10 @@ test-planted: .venv/.warpweld
 
 sanitize: sanitize-address sanitize-thread
 
+# One test forks beside a thread, which its child can never join. NVRTC is not instrumented.
 sanitize-address sanitize-thread: sanitize-%: build/%/build.ninja
 	$(BIN)/cmake --build build/$* --parallel $(JOBS)
-	TSAN_OPTIONS=die_after_fork=0:ignore_noninstrumented_modules=1 $(CTEST) --test-dir build/$* --timeout 3000
+	TSAN_OPTIONS=die_after_fork=0:report_thread_leaks=0:ignore_noninstrumented_modules=1 $(CTEST) --test-dir build/$* --timeout 3000
 
 # An input that fails is saved in build/fuzz. The fuzzer runs it again if it is given the file.
 fuzz: build/address/build.ninja build/fuzz/ptx

@@ -17,3 +17,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND WARPWELD_SANITIZE MATCHES address)
     target_link_libraries(${fuzzer} PRIVATE warpweld)
   endforeach()
 endif()
+
+if(WARPWELD_SANITIZE MATCHES thread)
+  # The loader picks among a function's clones before this sanitizer has started, and so would crash.
+  set(cloned ${emulator_sources})
+  list(FILTER cloned INCLUDE REGEX "instructions/|decoder")
+  set_property(SOURCE ${cloned} APPEND PROPERTY COMPILE_OPTIONS "-Dtarget_clones(...)=noinline")
+endif()
