@@ -39,7 +39,7 @@ FAULTS = [
     Fault("inexact_division", "src/device/index.cuh", "(__umulhi(bits, divisor.multiplier) + bits)", "(__umulhi(bits, divisor.multiplier - 1) + bits)", "test_schedulers.py::test_one_dynamic_program_serves_other_sizes_and_offsets[pointwise]"),
     Fault("alignment_not_in_the_key", "src/fusion/tasks.cpp", "facts_.holds(equal(phase, 0))", "facts_.hint(phase) == 0", "test_known_faults.py::test_misaligned_after_aligned"),
     Fault("size_not_in_the_key", "src/base/facts.cpp", "holds(within(size, range.lowest, range.highest + 1));", "", "test_schedulers.py::test_one_dynamic_program_serves_other_sizes_and_offsets[inner]"),
-    Fault("missed_overlap", "src/runtime/overlap.cpp", "-distance >= b_bytes", "distance < 0", "test_edge_cases.py::test_an_overlap_that_first_appears_on_a_later_call"),
+    Fault("missed_overlap", "src/runtime/overlap.cpp", "distance >= a_bytes", "distance > 0", "test_edge_cases.py::test_an_overlap_that_first_appears_on_a_later_call"),
     Fault("update_fused_with_its_readers", "src/fusion/merge.cpp", " || !overwrites_safely(merged)", " || (overwrites_safely(merged) && false)", "test_operators.py::test_an_input_is_replaced_by_a_function_of_its_other_elements"),
     Fault("workspace_not_cleared", "src/program/execution.cpp", "clear({pool.data, binding_.pool_bytes}, launcher_.stream())", "mark_unwritten({pool.data, binding_.pool_bytes})", every_plan("reduction-everything")),
     Fault("buffer_freed_early", "src/program/variant.cpp", "steps_needed[index_of(buffer)] = step + 1;", "steps_needed[index_of(buffer)] = step;", "test_interface.py::test_all_around_an_unknown_operator_still_fuses"),

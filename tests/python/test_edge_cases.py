@@ -111,8 +111,9 @@ def test_a_lazily_negated_argument(new):
 
 
 def update_then_read(written, read):
+    before = read * 2  # With a read on each side of the write, no order of kernels is right by luck.
     written.add_(1)
-    return read * 2
+    return read * 2 + before
 
 
 def windows(new, first, second):
