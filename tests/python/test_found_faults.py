@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import warpweld
 from harness import (
     BF16,
     F64,
@@ -135,3 +136,34 @@ def test_a_load_that_is_whole_vectors_at_the_start_of_a_row_alone(new):
         return y.amax(1, keepdim=True) - y
 
     check_every_plan(fn, new.whole(8, 8004), exact=True)
+
+
+@pytest.mark.parametrize("route", [compile, warpweld.jit], ids=["compile", "jit"])
+@pytest.mark.parametrize("shape", [(12,), (3, 4)], ids=name_of)
+def test_a_returned_view_of_overlapping_arguments(new, route, shape):
+    def fn(a, b):
+        b.neg_()
+        return b[..., 1:3], a + 1
+
+    base = new.normal(15)
+    check(
+        fn,
+        base[:12].view(shape),
+        base[3:].view(shape),
+        compiled=route(fn),
+        exact=True,
+        launches=None,
+        fallbacks=None,
+    )
+
+
+@pytest.mark.parametrize("writes_both", [False, True])
+def test_a_returned_view_of_an_argument_beside_others_that_overlap(new, writes_both):
+    def fn(a, b, c):
+        c.neg_()
+        if writes_both:
+            b.neg_()
+        return c[1:3], a + b
+
+    base = new.normal(15)
+    check(fn, base[:12], base[3:], new.normal(9, offset=3), exact=True, launches=None, fallbacks=None)

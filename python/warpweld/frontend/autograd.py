@@ -133,6 +133,13 @@ def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Opti
     forward = passes[0]
     if reason := lost_writes.reason_to_distrust(forward.trace, forward.convention.written):
         return placement.in_aten(module, reason, options)
+    if (
+        forward.convention.views_arguments
+        and forward.convention.arguments < len(inputs)
+        and _sharing_storage(inputs)
+    ):
+        reason = "PyTorch would take a returned view of overlapping arguments from their whole storage"
+        return placement.in_aten(module, reason, options)
     routes: list[Callable[..., Any]] = [compiled]
     if forward.convention.written or forward.translation.assumes_offsets:
         routes = [_guarding_overlap(compiled, module, inputs, forward)]

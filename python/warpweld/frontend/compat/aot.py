@@ -38,6 +38,7 @@ class Convention:
     written: tuple[int, ...] = ()  # By the graph or by the wrapper.
     only_calls: bool = False  # With grad mode and autocast off, the wrapper adds nothing.
     visible: int = 0  # How many of the results reach the user. The rest are saved for the backward pass.
+    views_arguments: bool = False  # Whether a result is a view of one, which the wrapper makes again.
 
 
 def _convention(kind: str, arguments: int) -> Convention:
@@ -61,7 +62,12 @@ def _convention(kind: str, arguments: int) -> Convention:
         )
     )
     return Convention(
-        kind, arguments - tokens, tuple(written), kind == "inference" and not does_more, about.num_forward
+        kind,
+        arguments - tokens,
+        tuple(written),
+        kind == "inference" and not does_more,
+        about.num_forward,
+        bool(about.num_outputs_aliased_to_inputs),
     )
 
 
