@@ -64,7 +64,8 @@ KernelSource joined(std::span<KernelSource> members) {
   for (const Parameter& parameter : parameters)
     kernel.body.emplace_back(statement::Declare{parameter.type, parameter.name});
   std::ranges::copy(pick_arguments(parameters, 0, members.size()), std::back_inserter(kernel.body));
-  // It hides the built-in variable, so that each member counts its blocks from 0.
+  // It hides the built-in variable, so that each member counts its blocks from 0. Headers still see that one,
+  // and may only take it modulo a team's size, which divides every first block.
   kernel.body.emplace_back(statement::Declare{
       "uint3", "blockIdx", {}, braces({infix(word("::blockIdx.x"), "-", word(first_block.name))}), true});
   std::ranges::copy(single.body, std::back_inserter(kernel.body));
