@@ -164,8 +164,9 @@ def test_a_norm_saves_its_input_in_the_layout_that_the_gradient_arrives_in(new):
         return F.silu(F.group_norm(x.contiguous(), 4, weight))
 
     args = new.channels_last(3, 32, 16, 24, dtype=BF16), new.normal(32, dtype=BF16)
-    check(fn, *args, backward=True, tolerance=0.06)
-    kernels = warpweld.explain(fn, *args, backward=True).kernels
+    # On a GPU, eager applies statistics that it has rounded to bfloat16. That alone moves one gradient by 0.07.
+    check(fn, *args, backward=True, tolerance=0.08)
+    kernels = warpweld.explain(fn, *(each.to("meta") for each in args), backward=True).kernels
     large = [each for each in kernels if each.bytes_moved > args[0].nbytes]
     assert len(large) == 3 and sum(each.bytes_moved for each in large) < 9.1 * args[0].nbytes
 
