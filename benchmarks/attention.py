@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -161,7 +162,10 @@ MODEL_ATTENTION = [
     attention(4, 32, 2048, 2048, 64, True, True, dtype=BF16, group=4, family="attention_llama"),
     attention(1, 12, 128, 128, 64, dtype=BF16, family="attention_bert"),
     *(
-        attention(2, 8, queries, keys, d, dtype=BF16, family="attention_unet")
+        replace(
+            attention(2, 8, queries, keys, d, dtype=BF16, family="attention_unet"),
+            name=f"attention_unet_{queries}x{keys}_d{d}",
+        )
         for queries, d in ((1024, 80), (256, 160))
         for keys in (queries, 77)
     ),
