@@ -242,7 +242,8 @@ class TileKernel {
   void mark_written(const nb::tuple& given) const {
     const TileContract& contract = program_.contract();
     for (std::size_t i = 0, input = 0; i < is_tensor_.size(); ++i) {
-      if (is_tensor_[i] && contract.is_written(contract.inputs()[input++]) && !PyCapsule_CheckExact(given[i].ptr()))
+      if (is_tensor_[i] && contract.is_written(contract.inputs()[input++]) &&
+          !PyCapsule_CheckExact(given[i].ptr()))
         callbacks_.mark_changed(nb::make_tuple(given[i]));
     }
   }

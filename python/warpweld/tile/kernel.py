@@ -88,7 +88,12 @@ def _admit_cpu() -> bool:
 def _callbacks() -> ir.Callbacks:
     warn = functools.partial(warn_caller, category=OverlapWarning)
     return ir.Callbacks(
-        (torch.Tensor, torch.nn.Parameter), host.count_dispatch_modes, _admit_cpu, default_ordinal, warn, host.mark_changed
+        (torch.Tensor, torch.nn.Parameter),
+        host.count_dispatch_modes,
+        _admit_cpu,
+        default_ordinal,
+        warn,
+        host.mark_changed,
     )
 
 
