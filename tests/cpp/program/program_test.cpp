@@ -133,7 +133,7 @@ TEST_F(Programs, FreeEachBufferAtItsLastUse) {
   inputs.push_back(host.counting(4));
   EXPECT_THAT(host.run(program, std::move(inputs)).front().values(), ElementsAre(0, 32, 64, 96));
   EXPECT_EQ(host.most_live_storages, 2);
-  EXPECT_EQ(runtime.counters().compiles, 1);
+  EXPECT_EQ(runtime.counters().compiles, 2);  // The first launch, and all the dependent ones.
 }
 
 TEST_F(Programs, ReleaseEverythingWhenAnExternalCallThrows) {
