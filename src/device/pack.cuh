@@ -194,11 +194,11 @@ __device__ __forceinline__ Cover<T, N> load_cover(const T* base, Int offset, u32
 
 // `Count` is a constant so that this loop is unrolled early. Otherwise a long cover ends up in local memory.
 template <int Count, class T, int N>
-__device__ __forceinline__ void drop_words(Cover<T, N>& cover, bool drops) {
+__device__ __forceinline__ void drop_words(Cover<T, N>& cover, u32 shift_bytes) {
 #pragma unroll
   for (int k = 0; k < Pack<T, N>::word_count + Count; ++k) {
     const u32 stays = cover.words[k], moves = cover.words[k + Count];
-    cover.words[k] = drops ? moves : stays;
+    cover.words[k] = shift_bytes & 4 * Count ? moves : stays;
   }
 }
 
@@ -206,8 +206,8 @@ template <class T, int N, class Int>
 __device__ __forceinline__ Pack<T, N> uncover(Cover<T, N> cover, Int offset) {
   using P = Pack<T, N>;
   const u32 bytes = u32(offset) % P::access_lanes * sizeof(T);
-  if constexpr (P::access_words >= 4) drop_words<2>(cover, bytes & 8);
-  if constexpr (P::access_words >= 2) drop_words<1>(cover, bytes & 4);
+  if constexpr (P::access_words >= 4) drop_words<2>(cover, bytes);
+  if constexpr (P::access_words >= 2) drop_words<1>(cover, bytes);
   P shifted;
 #pragma unroll
   for (int k = 0; k < P::word_count; ++k) {
