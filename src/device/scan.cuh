@@ -74,6 +74,52 @@ __device__ __forceinline__ void scan_row(State (&items)[Steps][Width], State (&c
   }
 }
 
+// A tile's total, for the other blocks of a cooperative launch. It starts out zero, and each word arrives
+// with a mark of its own, so no fence is needed.
+template <class State>
+struct Letter {
+  u64 words[Words<State>::count];
+
+  __device__ __forceinline__ void write(const State& state) {
+    const auto bits = copy_bits<Words<State>>(state);
+#pragma unroll
+    for (int k = 0; k < bits.count; ++k)
+      asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(words + k), "l"(1ull << 32 | bits.words[k])
+                   : "memory");
+  }
+
+  // Returns whether all of it has arrived.
+  __device__ __forceinline__ bool read(Words<State>& bits) const {
+    bool is_whole = true;
+#pragma unroll
+    for (int k = 0; k < bits.count; ++k) {
+      u64 word;
+      asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(words + k) : "memory");
+      bits.words[k] = u32(word);
+      is_whole &= word >> 32 != 0;
+    }
+    return is_whole;
+  }
+};
+
+// Waits for this thread's share of the `Count` letters before that of `tile`, and merges them in a fixed
+// order.
+template <int Threads, int Count, class State, class Int>
+__device__ __forceinline__ State read_letters(const Letter<State>* letters, Int tile) {
+  constexpr int share = (Count + Threads - 1) / Threads;
+  Words<State> totals[share];
+  for (bool have_arrived = false; !have_arrived;) {
+    have_arrived = true;
+#pragma unroll
+    for (int k = 0; k < share; ++k) {
+      const int back = 1 + k * Threads + threadIdx.x;
+      totals[k] = copy_bits<Words<State>>(State());
+      if (back <= Count && back <= tile) have_arrived &= letters[tile - back].read(totals[k]);
+    }
+  }
+  return merge_every<1, share>(0, [&](int k) { return copy_bits<State>(totals[k]); });
+}
+
 // Threads form `Down` rows of `Across`, and each lane is a column. The order is by row of threads, then by
 // step. `scratch` has room for Width states of each thread.
 template <int Across, int Down, class State, int Steps, int Width>

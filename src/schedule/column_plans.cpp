@@ -229,6 +229,9 @@ int column_width(const Segment& segment, const Geometry& geometry, Facts& facts)
   if (columns.empty() || std::abs(step_along(geometry.anchor, columns.last(), facts)) != 1) return 1;
   const bool is_stored = segment.whole_stores() > 0;
   int width = std::min(vector_width(segment, facts), 8);
+  // A strip of large odd groups has few lines, so much of its work is merging lanes. Fewer are faster.
+  const std::int64_t group = segment.points(geometry.grouped).constant_part();
+  if (group / std::gcd(group, width) > 2 * line_vectors) width = std::min(width, 4);
   // Loads may straddle, so long rows that are only read keep their vectors.
   if (!is_stored && geometry.grouped.empty() && facts.at_least(segment.points(columns), 8 * width))
     return width;

@@ -172,6 +172,7 @@ SCAN = [
     S("rows", "scan", lambda x: x.cumsum(1), lambda new: (new.whole(9, 4096),), EXACT),
     S("odd_rows", "scan", lambda x: x.cumsum(1, dtype=F32), lambda new: (new.whole(7, 2999, dtype=BF16, offset=3),), EXACT),
     S("one_row", "scan", lambda x: x.cumsum(0), lambda new: (new.whole(70001),), EXACT),
+    S("long_rows", "scan", lambda x: x.cumsum(1), lambda new: (new.whole(3, 62003, offset=1),), EXACT),
     S("columns", "scan", lambda x: x.cumsum(0), lambda new: (new.whole(300, 128),), EXACT),
     S("odd_columns", "scan", lambda x: x.cummax(1), lambda new: (new.normal(2, 257, 37, dtype=F16, offset=1),), EXACT),
     S("few_columns", "scan", lambda x: x.cumsum(0), lambda new: (new.whole(9001, 3),), EXACT),

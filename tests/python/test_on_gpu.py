@@ -17,6 +17,7 @@ COMMUNICATING = {
     "long_softmax": (samples.softmax, (20, 100003)),
     "tall_softmax": (samples.softmax_columns, (60000, 128)),
     "long_scan": (lambda x: x.cumsum(0, dtype=torch.float32), (1 << 21,)),
+    "scan_in_turns": (lambda x: (x > 0).cumsum(1, dtype=torch.int32), (3, (1 << 22) + 1)),
     "inner_outer": (lambda x: (x - x.amax(1, keepdim=True)).sum(0, dtype=torch.float32), (8000, 1024)),
 }
 communicating = pytest.mark.parametrize(("fn", "shape"), COMMUNICATING.values(), ids=COMMUNICATING)

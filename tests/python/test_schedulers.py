@@ -128,6 +128,19 @@ def test_cross_entropy(new, classes):
     )
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.cummax(1), lambda x: (x > 0).flip(1).cumsum(1).flip(1), lambda x: x.cumsum_(1)],
+    ids=["with_positions", "reversed", "in_place"],
+)
+def test_a_few_long_rows_are_scanned_in_one_kernel(new, fn):
+    calls = [(new.whole(7, length),) for length in (24577, 24000)]
+    with overrides(device="tiny"):
+        (kernel,) = kernels_of(fn, *calls[0])
+        assert "cooperative turns" in kernel.plan
+        check_calls(fn, calls, dynamic=True, exact=True)
+
+
 def test_a_scan_follows_its_axis_through_a_permuted_layout(new):
     check(lambda x: x.t().reshape(-1).cumsum(0), new.whole(6, 70), exact=True)
     check(lambda x: x.flatten(1).cumsum(1), new.whole(2, 5, 5, 6).movedim(-1, 1), exact=True)
