@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -22,6 +22,18 @@ class OutOfRangeError(UserError, IndexError):
 
 class OverlapError(UserError):
     """The arguments share memory otherwise than when the graph was traced. Nothing has run."""
+
+
+class AssumptionError(UserError):
+    """A call's integers break what its graph's translation takes for granted. Nothing has run."""
+
+
+class StrideError(UserError):
+    """Inputs have other strides than their graph was traced with. Nothing has run."""
+
+    def __init__(self, message: str, wanted: Mapping[int, Sequence[int]] | None = None) -> None:
+        super().__init__(message)
+        self.wanted = wanted or {}  # By the position among the executable's tensors.
 
 
 class CudaError(Error):

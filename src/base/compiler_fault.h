@@ -40,6 +40,8 @@ std::optional<CompilerFault> fault_of(const Work& work) {
     return CompilerFault(error.what());
   } catch (const std::logic_error& error) {
     return CompilerFault(error.what());
+  } catch (const std::overflow_error& error) {
+    return CompilerFault(error.what());
   } catch (const std::bad_optional_access& error) {
     return CompilerFault(error.what());
   } catch (const std::bad_variant_access& error) {

@@ -32,7 +32,7 @@ std::strong_ordering compare(const std::vector<AtomPtr>& a, const std::vector<At
 }
 
 Monomial multiply(const Monomial& a, const Monomial& b) {
-  Monomial result{a.coefficient * b.coefficient, {}};
+  Monomial result{checked_product(a.coefficient, b.coefficient), {}};
   std::ranges::merge(a.factors, b.factors, std::back_inserter(result.factors), precedes);
   const auto repeats = std::ranges::unique(result.factors, [](const AtomPtr& x, const AtomPtr& y) {
     return x->kind == AtomKind::NonNegative && compare(x, y) == 0;  // A condition is its own square.
@@ -62,9 +62,9 @@ Expr::Expr(std::int64_t constant, std::vector<Monomial> monomials) : constant_(c
   std::vector<Monomial> sums;
   for (Monomial& monomial : monomials) {
     if (monomial.factors.empty()) {
-      constant_ += monomial.coefficient;
+      constant_ = checked_sum(constant_, monomial.coefficient);
     } else if (!sums.empty() && compare(sums.back().factors, monomial.factors) == 0) {
-      sums.back().coefficient += monomial.coefficient;
+      sums.back().coefficient = checked_sum(sums.back().coefficient, monomial.coefficient);
     } else {
       sums.push_back(std::move(monomial));
     }
@@ -135,7 +135,7 @@ Expr datum(int id, const Expr& extent) { return variable({Role::Datum, id, 0, ex
 Expr operator+(const Expr& a, const Expr& b) {
   std::vector<Monomial> monomials(a.monomials().begin(), a.monomials().end());
   monomials.insert(monomials.end(), b.monomials().begin(), b.monomials().end());
-  return {a.constant_part() + b.constant_part(), std::move(monomials)};
+  return {checked_sum(a.constant_part(), b.constant_part()), std::move(monomials)};
 }
 
 Expr operator-(const Expr& a) { return a * -1; }
@@ -147,14 +147,15 @@ Expr operator*(const Expr& a, const Expr& b) {
   std::vector<Monomial> monomials;
   const auto add_scaled = [&](const Expr& e, std::int64_t scale) {
     if (scale == 0) return;
-    for (const Monomial& m : e.monomials()) monomials.push_back({m.coefficient * scale, m.factors});
+    for (const Monomial& m : e.monomials())
+      monomials.push_back({checked_product(m.coefficient, scale), m.factors});
   };
   add_scaled(a, b.constant_part());
   add_scaled(b, a.constant_part());
   for (const Monomial& x : a.monomials()) {
     for (const Monomial& y : b.monomials()) monomials.push_back(multiply(x, y));
   }
-  return {a.constant_part() * b.constant_part(), std::move(monomials)};
+  return {checked_product(a.constant_part(), b.constant_part()), std::move(monomials)};
 }
 
 Expr product(std::span<const Expr> factors) {

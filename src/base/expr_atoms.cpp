@@ -71,13 +71,15 @@ std::optional<Expr> only_quotient(const Expr& e, const Expr& divisor) {
   return {};
 }
 
+bool are_constants(const Expr& a, const Expr& b) { return a.as_constant() && b.as_constant(); }
+
 bool is_negative_constant(const Expr& e) { return e.as_constant().value_or(0) < 0; }
 
 }  // namespace
 
 Expr operator/(const Expr& a, const Expr& b) {
-  if (a.as_constant() && b.as_constant()) return floor_div(a.constant_part(), b.constant_part());
-  if (b == 0 || b == 1) return a * b;
+  if (b == 0 || b == 1 || b == -1) return a * b;
+  if (are_constants(a, b)) return floor_div(a.constant_part(), b.constant_part());
   if (is_negative_constant(b)) return -a / -b;
 
   const auto [quotient, rest] = split(a, b);
@@ -97,7 +99,7 @@ Expr operator/(const Expr& a, const Expr& b) {
 
 Expr operator%(const Expr& a, const Expr& b) {
   if (b == 0 || b == 1) return 0;
-  if (a.as_constant() && b.as_constant()) return a - a / b * b;
+  if (are_constants(a, b)) return floor_mod(a.constant_part(), b.constant_part());
   if (is_negative_constant(b)) return -(-a % -b);
 
   const Expr rest = split(a, b).rest;
@@ -129,6 +131,7 @@ Expr max(const Expr& a, const Expr& b) {
 }
 
 Expr at_most(const Expr& a, const Expr& b) {
+  if (are_constants(a, b)) return a.constant_part() <= b.constant_part() ? 1 : 0;
   const Expr slack = b - a;
   if (provably_nonnegative(slack)) return 1;
   if (provably_nonnegative(-slack - 1)) return 0;
@@ -136,7 +139,9 @@ Expr at_most(const Expr& a, const Expr& b) {
   return make_atom(AtomKind::NonNegative, slack);
 }
 
-Expr less(const Expr& a, const Expr& b) { return at_most(a + 1, b); }
+Expr less(const Expr& a, const Expr& b) {
+  return are_constants(a, b) ? 1 - at_most(b, a) : at_most(a + 1, b);
+}
 Expr equal(const Expr& a, const Expr& b) { return at_most(a, b) * at_most(b, a); }
 Expr within(const Expr& a, const Expr& begin, const Expr& end) { return at_most(begin, a) * less(a, end); }
 

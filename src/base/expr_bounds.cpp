@@ -131,8 +131,12 @@ std::optional<Expr> highest(const Expr& e) { return bound(e, End::Highest); }
 
 bool provably_nonnegative(const Expr& e) {
   if (const auto constant = e.as_constant()) return *constant >= 0;
-  const std::optional<Expr> low = lowest(e);
-  return low && (least_value(*low).value_or(-1) >= 0 || nonnegative_if_relaxed(*low));
+  try {
+    const std::optional<Expr> low = lowest(e);
+    return low && (least_value(*low).value_or(-1) >= 0 || nonnegative_if_relaxed(*low));
+  } catch (const std::overflow_error&) {
+    return false;
+  }
 }
 
 }  // namespace warpweld

@@ -1,4 +1,4 @@
-// Walks over expressions: queries, substitution, evaluation and printing.
+// Walks over expressions: queries, substitution and printing.
 #include <algorithm>
 
 #include "base/error.h"
@@ -76,23 +76,6 @@ Expr substitute(const AtomPtr& atom, const Replacement& replacement) {
   }
 }
 
-std::int64_t evaluate(const Atom& atom, std::span<const std::int64_t> symbols) {
-  if (atom.kind == AtomKind::Variable) {
-    const auto id = static_cast<std::size_t>(atom.variable.id);
-    if (!atom.on_host || id >= symbols.size())
-      throw InternalError("an expression has a variable without a value");
-    return symbols[id];
-  }
-  const std::int64_t left = evaluate(atom.left, symbols), right = evaluate(atom.right, symbols);
-  switch (atom.kind) {
-    case AtomKind::FloorDiv: return floor_div(left, right);
-    case AtomKind::Mod: return right == 0 ? 0 : left - floor_div(left, right) * right;
-    case AtomKind::Min: return std::min(left, right);
-    case AtomKind::Max: return std::max(left, right);
-    default: return left >= 0 ? 1 : 0;
-  }
-}
-
 std::string show(const AtomPtr& atom) {
   const auto operand = [](const Expr& e) {
     return e.as_atom() || e.as_constant() ? concat(e) : concat("(", e, ")");
@@ -160,16 +143,6 @@ Expr substitute(const Expr& e, Role role, std::span<const Expr> values) {
       throw InternalError(concat("no value for a variable of ", e));
     return values[static_cast<std::size_t>(v.id)];
   });
-}
-
-std::int64_t evaluate(const Expr& e, std::span<const std::int64_t> symbols) {
-  std::int64_t total = e.constant_part();
-  for (const Monomial& monomial : e.monomials()) {
-    std::int64_t term = monomial.coefficient;
-    for (const AtomPtr& atom : monomial.factors) term *= evaluate(*atom, symbols);
-    total += term;
-  }
-  return total;
 }
 
 std::ostream& operator<<(std::ostream& out, const Expr& e) {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "base/expr_evaluation.h"
 #include "base/text.h"
 #include "program/stack_arena.h"
 
@@ -101,8 +102,26 @@ nb::handle argument_at(std::span<PyObject* const> arguments, std::size_t positio
   return arguments[position];
 }
 
+std::int64_t read_integer(nb::handle argument) {
+  std::int64_t value = 0;
+  if (nb::try_cast(argument, value)) return value;
+  if (PyLong_Check(argument.ptr())) throw AssumptionError("an integer does not fit 64 bits");
+  throw UserError(
+      concat("the graph takes an integer where it was given a ", nb::inst_name(argument).c_str()));
+}
+
+void check(const Assumptions& assumptions, std::span<const std::int64_t> symbols) {
+  for (const Expr& integer : assumptions.integers) {
+    if (!exact_value(integer, symbols)) throw AssumptionError("an integer does not fit 64 bits");
+  }
+  for (const Expr& condition : assumptions.conditions) {
+    if (exact_value(condition, symbols).value_or(0) == 0)
+      throw AssumptionError("a size or an integer is outside the range that its kernels were built for");
+  }
+}
+
 std::int64_t read_symbol(const PyTorch& pytorch, const SymbolSource& source, nb::handle argument) {
-  if (source.kind == SymbolSource::Kind::Number) return nb::cast<std::int64_t>(argument);
+  if (source.kind == SymbolSource::Kind::Number) return read_integer(argument);
   const TensorLayout layout = pytorch.view(argument).layout;
   if (source.axis >= layout.sizes.size())
     throw UserError(concat("argument ", source.argument, " has too few axes"));
@@ -111,7 +130,7 @@ std::int64_t read_symbol(const PyTorch& pytorch, const SymbolSource& source, nb:
 
 Scalar read_scalar(nb::handle argument) {
   if (PyFloat_Check(argument.ptr())) return PyFloat_AS_DOUBLE(argument.ptr());
-  if (PyLong_Check(argument.ptr())) return nb::cast<std::int64_t>(argument);
+  if (PyLong_Check(argument.ptr())) return read_integer(argument);
   return read_scalar(argument.attr("item")());
 }
 
@@ -170,6 +189,8 @@ nb::list Executable::run(std::span<PyObject* const> arguments, nb::handle owner,
     scalars[i] = read_scalar(argument_at(arguments, interface_.scalars[i]));
   }
 
+  check(interface_.assumptions, symbols);
+
   nb::list results(interface_.results);
   for (const auto& [place, size] : interface_.size_results) results[place] = evaluate(size, symbols);
 
@@ -208,14 +229,16 @@ void bind_executable(nb::module_& module) {
   nb::class_<SymbolSource>(module, "SymbolSource")
       .def(nb::init<SymbolSource::Kind, std::size_t, std::size_t>());
   nb::class_<ExternalCall>(module, "ExternalCall").def(nb::init<nb::object, bool>());
+  nb::class_<Assumptions>(module, "Assumptions")
+      .def(nb::init<std::vector<Expr>, std::vector<Expr>>(), "conditions"_a, "integers"_a);
 
   using Positions = std::vector<std::size_t>;
   nb::class_<Interface>(module, "Interface")
       .def(
           nb::init<int, Positions, Positions, std::vector<SymbolSource>, Positions, std::vector<ExternalCall>,
-                   nb::tuple, Positions, std::vector<std::pair<std::size_t, Expr>>>(),
+                   nb::tuple, Positions, std::vector<std::pair<std::size_t, Expr>>, Assumptions>(),
           "ordinal"_a, "tensors"_a, "scalars"_a, "symbols"_a, "written"_a, "calls"_a, "results"_a,
-          "tensor_results"_a, "size_results"_a);
+          "tensor_results"_a, "size_results"_a, "assumptions"_a = Assumptions());
 
   nb::class_<Executable>(module, "Executable")
       .def(nb::init<Runtime&, const PyTorch&, Graph, ProgramOptions, Interface>(), nb::keep_alive<1, 2>(),

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "bindings/pytorch.h"
 #include "program/program.h"
 
@@ -24,6 +25,18 @@ struct ExternalCall {
   bool is_fallback = false;
 };
 
+// What the graph takes for granted of its symbols, and PyTorch does not guard.
+struct Assumptions {
+  std::vector<Expr> conditions;  // Each holds.
+  std::vector<Expr> integers;    // Each fits 64 bits.
+};
+
+// A call breaks one of them, or has an integer argument that does not fit 64 bits. Nothing has run.
+class AssumptionError : public UserError {
+ public:
+  using UserError::UserError;
+};
+
 struct Interface {
   int ordinal = cpu_ordinal;
   std::vector<std::size_t> tensors;  // Which argument each of the graph's inputs is.
@@ -36,6 +49,8 @@ struct Interface {
   nb::tuple results;
   std::vector<std::size_t> tensor_results;
   std::vector<std::pair<std::size_t, Expr>> size_results;
+
+  Assumptions assumptions;
 };
 
 class Executable {

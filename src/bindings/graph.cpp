@@ -5,6 +5,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/expr_evaluation.h"
 #include "base/min_cut.h"
 #include "base/text.h"
 #include "bindings/bindings.h"
@@ -48,6 +49,8 @@ void bind_expressions(nb::module_& module) {
   module.def("provably_nonnegative", provably_nonnegative);
   module.def("coordinates", coordinates);
   module.def("contiguous_strides", contiguous_strides);
+  module.def("exact_value",
+             [](const Expr& e, const std::vector<std::int64_t>& symbols) { return exact_value(e, symbols); });
   module.def("evaluate",
              [](const Expr& e, const std::vector<std::int64_t>& symbols) { return evaluate(e, symbols); });
 }

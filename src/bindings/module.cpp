@@ -1,8 +1,11 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/compiler_fault.h"
 #include "bindings/bindings.h"
+#include "bindings/executable.h"
+#include "program/input_contract.h"
 #include "program/invocation.h"
 
 namespace warpweld::bindings {
@@ -18,6 +21,11 @@ void translate_error(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const OverlapError& error) {
     set_error("OverlapError", error);
+  } catch (const AssumptionError& error) {
+    set_error("AssumptionError", error);
+  } catch (const StrideError& error) {
+    const nb::object type = nb::module_::import_("warpweld.errors").attr("StrideError");
+    PyErr_SetObject(type.ptr(), type(error.what(), error.wanted).ptr());
   } catch (const IndexError& error) {
     set_error("OutOfRangeError", error);
   } catch (const UserError& error) {

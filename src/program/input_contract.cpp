@@ -24,6 +24,22 @@ int input_under(const Graph& graph, const Node* node) {
   return node->as<op::Input>()->position;
 }
 
+bool differs_in_strides_alone(const TensorLayout& given, const TensorLayout& wanted) {
+  return given.dtype == wanted.dtype && std::ranges::equal(given.sizes, wanted.sizes) &&
+         !have_same_offsets(given, wanted);
+}
+
+StrideError::Strides strides_to_correct(std::span<const TensorView> inputs,
+                                        std::span<const OwnedLayout> expected) {
+  StrideError::Strides strides;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const TensorLayout wanted = expected[i].view();
+    if (differs_in_strides_alone(inputs[i].layout, wanted))
+      strides[i].assign(wanted.strides.begin(), wanted.strides.end());
+  }
+  return strides;
+}
+
 }  // namespace
 
 InputContract::InputContract(const Graph& graph, std::span<const std::size_t> also_written)
@@ -134,8 +150,11 @@ void check_layouts(std::span<const TensorView> inputs, std::span<const OwnedLayo
     const TensorView& input = inputs[i];
     const TensorLayout wanted = expected[i].view();
     if (input.layout.dtype != wanted.dtype || !have_same_offsets(input.layout, wanted)) {
-      throw UserError(concat("input ", i, " is ", describe(input.layout), ", but the program was built for ",
-                             describe(wanted), "."));
+      const std::string message = concat("input ", i, " is ", describe(input.layout),
+                                         ", but the program was built for ", describe(wanted), ".");
+      if (differs_in_strides_alone(input.layout, wanted))
+        throw StrideError(message, strides_to_correct(inputs, expected));
+      throw UserError(message);
     }
     if (const int bytes = size_of(input.layout.dtype); !starts_on_multiple(input, bytes)) {
       throw UserError(concat("input ", i, " is ", input.layout.dtype,

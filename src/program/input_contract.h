@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "graph/graph.h"
 #include "program/layout.h"
 #include "program/symbol_sources.h"
@@ -47,6 +50,14 @@ class InputContract {
   std::vector<Update> updates_;
   std::map<int, std::int64_t> lowest_values_;  // By symbol.
   std::vector<SymbolSource> sources_;
+};
+
+// Inputs have the right dtypes and sizes, but other strides. Nothing has run.
+class StrideError : public UserError {
+ public:
+  using Strides = std::map<std::size_t, std::vector<std::int64_t>>;  // By the input's position.
+  StrideError(const std::string& message, Strides wanted) : UserError(message), wanted(std::move(wanted)) {}
+  Strides wanted;
 };
 
 // Strides count only where they select an element.

@@ -15,6 +15,7 @@ from harness import (
     check_calls,
     check_every_plan,
     compile,
+    counted,
     kernels_of,
     name_of,
 )
@@ -225,3 +226,27 @@ def test_a_returned_view_of_a_dynamic_argument_that_is_updated_at_an_offset(new)
     check(fn, new.whole(9, 12), dynamic=True, exact=True)
     calls = [(new.whole(9, 12, offset=2),), (new.whole(11, 14, offset=5),)]
     check_calls(fn, calls, dynamic=True, exact=True, launches=None, fallbacks=None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_hook_may_hand_back_saved_tensors_in_another_layout(new, dynamic):
+    def fn(a, b, c, d):
+        return (a * b * c * d).sin()
+
+    def gradients(run, arguments):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+            result = run(*arguments)
+        return torch.autograd.grad(result.sum(), arguments)
+
+    views = (
+        new.normal(5, 4).t(),
+        new.normal(4, 20)[:, 3:13:2],
+        new.normal(5).expand(4, 5),
+        new.normal(8).unfold(0, 5, 1),
+    )
+    arguments = [each.requires_grad_() for each in views]
+    with counted():
+        for got, want in zip(
+            gradients(compile(fn, dynamic), arguments), gradients(fn, arguments), strict=True
+        ):
+            assert_same(got, want, strides=False)

@@ -38,7 +38,6 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
-    guard_or_false,
     statically_known_true,
 )
 from torch.utils import _pytree as pytree
@@ -53,7 +52,6 @@ __all__ = [
     "OpOverload",
     "compile_lock",
     "disable_proxy_modes_tracing",
-    "guard_or_false",
     "pytree",
     "suggest_memory_format",
     "sympy_functions",

@@ -113,6 +113,9 @@ class _Assembler:
             results=tuple(self.results),
             tensor_results=[place for place, _ in self.outputs],
             size_results=self.size_results,
+            assumptions=_core.Assumptions(
+                conditions=[*translator.graph.assumptions], integers=[*translator.sizes.integers]
+            ),
         )
         graph = self.builder.finish([node for _, node in self.outputs])
         chosen = _core.ProgramOptions(

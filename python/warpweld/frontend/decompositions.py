@@ -6,7 +6,7 @@ from typing import Any
 
 from warpweld import compat
 from warpweld.frontend.calls import LIBRARY_OPERATORS
-from warpweld.lowering.table import DECOMPOSITIONS, GUARDS, aten, lowering_of
+from warpweld.lowering.table import DECOMPOSITIONS, aten, lowering_of
 
 _BEYOND_CORE = """native_batch_norm _native_batch_norm_legit _batch_norm_with_update _batch_norm_no_update
     _batch_norm_with_update_functional batch_norm_backward dist narrow_copy ldexp
@@ -29,10 +29,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         for op, rule in stock.items()
         if not lowering_of(op) and getattr(op, "overloadpacket", op) not in whole
     }
-    return kept | DECOMPOSITIONS | {op: functools.partial(_guard_only, guard) for op, guard in GUARDS.items()}
-
-
-def _guard_only(guard: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
-    if any(map(compat.is_symbolic, compat.pytree.tree_leaves(args))):
-        guard(*args, **kwargs)
-    return NotImplemented
+    return kept | DECOMPOSITIONS

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from warpweld import compat
 from warpweld.attention.operators import ALL_OR_NONE
 from warpweld.compat.aot import Convention
-from warpweld.errors import CompilerFault, CudaError, FaultWarning, InternalError, UserError
+from warpweld.errors import AssumptionError, CompilerFault, CudaError, FaultWarning, InternalError, UserError
+from warpweld.frontend import placement
 from warpweld.frontend.assemble import Translation, interpreted, translate
 from warpweld.frontend.reproducer import save_script
 from warpweld.frontend.translate import AT_FAULT
@@ -38,12 +39,18 @@ class Resilient:
         translation = self.translation
         try:
             return translation.run(arguments)
+        except AssumptionError as broken:
+            if self.has_alternative:
+                raise
+            placement.announce_aten(str(broken), self._options)
+            instead = interpreted(self._trace, str(broken)).run
         except CompilerFault as fault:
             if translation.executable is None:
                 raise
             self._recover(translation, fault)
+            instead = self
         del arguments[len(self._trace.arguments) :]  # A Runner has appended its own.
-        return self(arguments)
+        return instead(arguments)
 
     def attempt(self, work: Callable[[Translation], T]) -> T:
         """For other work that compiles the translation."""

@@ -18,7 +18,7 @@ from warpweld import compat, progress, trace
 from warpweld.attention import fusing_attention
 from warpweld.compat import aot
 from warpweld.compat.aot import Convention
-from warpweld.errors import notify_once
+from warpweld.errors import StrideError, notify_once
 from warpweld.frontend import cudagraphs, faults, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.decompositions import decompositions
@@ -54,7 +54,7 @@ class Pass(aot.OutputCode):
         self.resilient = faults.Resilient(self.trace, self.convention, self.options)
         self.run = self._replayed() if self.options.cudagraphs else self.resilient.__call__
         if self.is_backward:
-            self.run = self._taking_any_gradients(self.run)
+            self.run = self._taking_any_gradients(self._taking_any_strides(self.run))
         _passes.get([]).append(self)
 
     def _replayed(self) -> cudagraphs.Run:
@@ -69,6 +69,21 @@ class Pass(aot.OutputCode):
         return cudagraphs.Replayer(
             run, home, self.convention.written, self.convention.visible, warmups, bool(self.trace.known)
         )
+
+    def _taking_any_strides(self, run: cudagraphs.Run) -> cudagraphs.Run:
+        """A hook on saved tensors may hand them back in another layout, as offloading to pinned memory does."""
+
+        def adapted(arguments: list[Any]) -> list[Any]:
+            try:
+                return run(arguments)
+            except StrideError as error:
+                for tensor, strides in error.wanted.items():
+                    place = self.translation.inputs[tensor]
+                    arguments[place] = saved_layouts.with_strides(arguments[place], strides)
+            del arguments[len(self.trace.arguments) :]  # A Runner has appended its own.
+            return run(arguments)
+
+        return adapted
 
     def _taking_any_gradients(self, run: cudagraphs.Run) -> cudagraphs.Run:
         """Nothing guards on what kind of tensor a gradient is. That of `sgn` is lazy, and `vmap` makes them batched."""

@@ -8,7 +8,7 @@ from torch import fx
 
 from warpweld import compat
 from warpweld.compat import aot
-from warpweld.errors import CompilerFault, OverlapError, UserError
+from warpweld.errors import AssumptionError, CompilerFault, OverlapError, UserError
 from warpweld.frontend import lost_writes, placement
 from warpweld.frontend.passes import Pass, sharing_storage, trace_passes
 from warpweld.options import Options
@@ -69,9 +69,11 @@ def _first_that_compiles(routes: Sequence[Route], module: torch.nn.Module, optio
         taken = route
         try:
             return taken(*args)
+        except AssumptionError as broken:
+            instead = placement.in_aten(module, str(broken), options)
         except CompilerFault:
-            route = routes[routes.index(taken) + 1]
-        return run(*args)
+            route, instead = routes[routes.index(taken) + 1], run
+        return instead(*args)
 
     return run
 

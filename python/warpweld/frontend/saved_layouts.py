@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,14 @@ def _restore(argument: fx.Node, saved: torch.Tensor, layout: torch.memory_format
         restored = graph.call_function(aten.clone.default, (argument,), {"memory_format": layout})
     argument.replace_all_uses_with(restored, functools.partial(operator.is_not, restored))
     restored.meta["val"], argument.meta["val"] = compat.value_of(argument), saved
+
+
+def with_strides(saved: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A copy. Where the strides give several elements one address, their values are equal."""
+    copy = saved.new_empty_strided(saved.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = saved[distinct]
+    return copy
 
 
 def choose(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:

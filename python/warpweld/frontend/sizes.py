@@ -27,21 +27,31 @@ _FOLDS: dict[Any, Callable[[Any, Any], Size]] = {
     sympy_functions.Min: _core.minimum,
 }
 
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def _fits(number: int) -> bool:
+    return -(2**63) <= number < 2**63
+
 
 class Sizes:
     def __init__(self, graph: Graph, trace: Trace) -> None:
         self.sources: list[SymbolSource] = []
+        self.integers: set[_core.Expr] = set()  # Those that operators get, which must fit 64 bits.
         self._graph = graph
         self._hints = {size: sympy.Integer(known.hint) for size, known in trace.known.items()}
         self._converted: dict[sympy.Expr, Size] = {}
         # Plain symbols first. An expression becomes a symbol of its own only if it cannot be had from those.
         for size, source in sorted(_given(trace), key=lambda given: sympy.count_ops(given[0])):
-            if not self.can_convert(size):
+            if not self.can_convert(size) and _fits(trace.known[size].hint):
                 self._converted[size] = graph.symbol(trace.known[size].hint, trace.known[size].lowest)
                 self.sources.append(source)
 
     def follows_from_arguments(self, size: sympy.Expr) -> bool:
         return bool(size.xreplace(self._hints).is_Integer)
+
+    def can_be_computed(self, size: sympy.Expr) -> bool:
+        return self.follows_from_arguments(size) and _fits(int(size.xreplace(self._hints)))
 
     def add_computed(self, size: sympy.Expr, argument: int) -> None:
         """For arithmetic that the core lacks, such as `int(0.6 * n)`: Python passes the result as a further argument."""
@@ -51,20 +61,25 @@ class Sizes:
         self.sources.append(SymbolSource(SymbolKind.number, argument, 0))
 
     def can_convert(self, size: SymbolicSize) -> bool:
+        """Whether the core can work out its value in the traced call."""
         try:
-            self.convert(size)
+            return _core.exact_value(self.convert(size), self._graph.hints) is not None
         except Unsupported:
             return False
-        return True
 
     def convert_all(self, sizes: tuple[SymbolicSize, ...]) -> Shape:
         return tuple([size if type(size) is int else self.convert(size) for size in sizes])
 
     def convert(self, size: SymbolicSize) -> Size:
         if isinstance(size, int | sympy.Integer):
+            if not _fits(int(size)):
+                raise Unsupported(f"a size needs the constant {size}")
             return int(size)
         if size not in self._converted:
-            self._converted[size] = self._build(size)
+            try:
+                self._converted[size] = self._build(size)
+            except OverflowError:
+                raise Unsupported(f"a size is {size}") from None
         return self._converted[size]
 
     def _build(self, size: sympy.Expr) -> Size:
@@ -80,6 +95,9 @@ class Sizes:
             (quotient,) = size.args
             if quotient.func is sympy_functions.IntTrueDiv:
                 a, b = map(self.convert, quotient.args)
+                for each in (a, b):
+                    is_exact = _core.within(each, -_EXACT_IN_FLOAT64, _EXACT_IN_FLOAT64)
+                    self._graph.require(is_exact, f"a size is {size}")
                 return a // b if size.func is sympy_functions.FloorToInt else -(-a // b)
         raise Unsupported("a size depends on data" if size.is_Symbol else f"a size is {size}")
 

@@ -7,6 +7,7 @@ Each step is bound to one of these:
     a list         of these, or of None, for a step with several results
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -15,7 +16,7 @@ from typing import Any, TypeGuard
 import torch
 
 from warpweld import compat
-from warpweld._core import MOST_AXES
+from warpweld._core import MOST_AXES, Expr, equal
 from warpweld.errors import UserError
 from warpweld.frontend import calls
 from warpweld.frontend.calls import Call, Held
@@ -28,6 +29,7 @@ from warpweld.trace import NumberType, Step, TensorType, Trace, Type, substitute
 AT_FAULT = "the compiler failed on it"
 
 _NUMBER_DTYPES = {bool: torch.int64, float: torch.float64}
+_DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 _LAYOUT_QUERIES = (
     aten.sym_size.int,
     aten.sym_stride.int,
@@ -83,16 +85,30 @@ class Translator:
 
     def binding(self, step: Step) -> Any:
         """What a call of PyTorch's or the graph's caller gets for a step."""
-        bound = self._bindings[step]
+        bound = self._use(step)
         return self.hold_early(step) if isinstance(bound, Held) and step in self._early else bound
 
+    def _use(self, step: Step) -> Any:
+        """Python's integers have no limit, so one that only leads to others need not fit 64 bits."""
+        if isinstance(bound := self._bindings[step], Expr):
+            self.sizes.integers.add(bound)
+        return bound
+
+    def _exclude_zero(self, divisor: Any) -> None:
+        """Python raises where the core would give 0."""
+        if isinstance(divisor, Step) and isinstance(bound := self._bindings[divisor], Expr):
+            with contextlib.suppress(Unsupported):
+                self.graph.require(1 - equal(bound, 0), "it divides by zero")
+
     def _translate(self, step: Step) -> Any:
+        if step.kind == "call" and step.target in _DIVISIONS:
+            self._exclude_zero(step.args[1])
         if self._can_run_early(step):
             self._early.add(step)
             if (
                 _is_integer(step.type)
                 and self._as_number(step.type) is None
-                and self.sizes.follows_from_arguments(step.type.expression)
+                and self.sizes.can_be_computed(step.type.expression)
             ):
                 self.sizes.add_computed(step.type.expression, self._argument_position(step))
         if (number := self._as_number(step.type)) is not None and (
@@ -114,7 +130,7 @@ class Translator:
             return self._call(step, AT_FAULT)
         try:
             return self._viewed(step) if step.target in VIEWED_VALUES else self._lower(step)
-        except (Unsupported, UserError) as refusal:
+        except (Unsupported, UserError, OverflowError) as refusal:
             return self._call(step, str(refusal))
         except Exception as fault:
             self.fault = self.fault or fault
@@ -148,6 +164,8 @@ class Translator:
 
     def _describe(self, type_: Type) -> str:
         """Why kernels cannot use a value, or nothing if they can."""
+        if _is_integer(type_) and self.sizes.follows_from_arguments(type_.expression):
+            return "an integer that only Python can work with"
         try:
             self._as_result(type_)
         except Unsupported as refusal:
@@ -234,10 +252,10 @@ class Translator:
 
     def operand(self, step: Step) -> Any:
         """What a lowering gets for a step."""
-        bound = self._bindings[step]
+        bound = self._use(step)
         if not isinstance(bound, Held):
             return bound
-        # An integer that is held depends on data, and may be meant as a size or a position.
+        # An integer that is held depends on data or is too large, and may be meant as a size or a position.
         if step in self._early and self._is_host_scalar(step.type) and not _is_integer(step.type):
             return self._host_scalar(step)
         raise Unsupported(f"an operand is {bound.description}")

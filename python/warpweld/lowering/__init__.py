@@ -16,6 +16,5 @@ from warpweld.lowering import (  # noqa: F401
     random,
     reductions,
     scatters,
-    size_guards,
     views,
 )

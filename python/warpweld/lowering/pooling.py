@@ -204,8 +204,11 @@ def _max_pool(
     dilation: Shape = (1,), ceil_mode: bool = False,
 ) -> list[Value]:  # fmt: skip
     axes = _sliding(rank, x.shape, op.shape, kernel, stride, padding, dilation)
-    if any(axis.padding != 0 and op.graph.hint(axis.dilation - axis.size) > 0 for axis in axes):
-        raise Unsupported("a window may lie wholly in the padding")
+    for axis in axes:
+        if axis.padding != 0:
+            op.graph.require(
+                _core.at_most(axis.dilation, axis.size), "a window may lie wholly in the padding"
+            )
 
     def tapped(shape: Shape, tap: Sequence[Size]) -> tuple[Value, Value]:
         at = coordinates(shape)[: x.rank]

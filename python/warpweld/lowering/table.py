@@ -76,7 +76,6 @@ LOWERINGS: dict[Any, Lowering] = {}
 FEEDERS: dict[Any, Lowering] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
-GUARDS: dict[Any, Callable[..., None]] = {}
 
 # Views that only PyTorch can make of memory. Kernels compute their elements by these, and need no view.
 VIEWED_VALUES: dict[Any, Callable[[Tensor, Result], Value]] = {}
@@ -143,11 +142,6 @@ def feeds(*overloads: Any) -> Callable[[Function], Function]:
 def decomposes(*overloads: Any) -> Callable[[Function], Function]:
     """Plain PyTorch, traced below autograd. May return NotImplemented."""
     return _entry(DECOMPOSITIONS, overloads)
-
-
-def guards(*overloads: Any) -> Callable[[Function], Function]:
-    """Sees an operator's arguments while PyTorch traces, and leaves the operator as it is."""
-    return _entry(GUARDS, overloads)
 
 
 def composite(*overloads: Any) -> Callable[[Function], Function]:

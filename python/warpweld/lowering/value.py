@@ -74,6 +74,7 @@ class Graph:
     def __init__(self) -> None:
         self.builder = _core.GraphBuilder()
         self.hints: list[int] = []  # Each symbol's value in the call that was traced.
+        self.assumptions: set[Expr] = set()  # Conditions on symbols, which each call checks.
         self.residents: dict[tuple[int, Shape], int] = {}  # Where a value lies with certain strides.
         self.padded: dict[tuple[object, ...], Tensor] = {}  # Operands of matrix products, to share.
         self.channels_last: dict[int, Tensor] = {}  # Operands of convolutions, by node.
@@ -85,7 +86,19 @@ class Graph:
         return self.builder.new_symbol(lowest)
 
     def hint(self, size: Size) -> int:
+        """The value in the traced call. A choice that is wrong at other values must `require` what it needs."""
         return size if isinstance(size, int) else _core.evaluate(size, self.hints)
+
+    def require(self, condition: Size, reason: str) -> None:
+        """Refuses an operator unless the condition holds. A later call that breaks it runs in ATen."""
+        if not self.hint(condition):
+            raise Unsupported(reason)
+        if isinstance(condition, Expr):
+            self.assumptions.add(condition)
+
+    def require_equal(self, a: Size, b: Size) -> None:
+        if a != b:
+            self.require(_core.equal(a, b), _MISMATCH)
 
     def wrap(self, node: int) -> Value:
         return Value(self, node, TORCH_DTYPES[self.builder.dtype(node)], tuple(self.builder.shape(node)))
@@ -167,8 +180,10 @@ class Value:
 
     def require_shape(self, shape: Sequence[Size]) -> None:
         """For an operand that eager does not broadcast. Tracing lets some mismatches pass, which ATen then reports."""
-        if [*map(self.graph.hint, self.shape)] != [*map(self.graph.hint, shape)]:
+        if self.rank != len(shape):
             raise Unsupported(_MISMATCH)
+        for own, size in zip(self.shape, shape, strict=True):
+            self.graph.require_equal(own, size)
 
     # Casts
 
@@ -194,10 +209,14 @@ class Value:
             raise Unsupported(_MISMATCH)
 
         def source(own: Size, size: Size, at: Size) -> Size:
-            if own != size and hint(own) == 1:
-                return 0 if own == 1 else _core.minimum(at, own - 1)
-            if own != size and hint(own) != hint(size):
-                raise Unsupported(_MISMATCH)
+            if own == size:
+                return at
+            if own == 1:
+                return 0
+            if hint(own) == 1:
+                self.graph.require(_core.maximum(_core.equal(own, 1), _core.equal(own, size)), _MISMATCH)
+                return _core.minimum(at, own - 1)
+            self.graph.require_equal(own, size)
             return at
 
         return self.view(shape, list(map(source, self.shape, shape[added:], coordinates(shape)[added:])))

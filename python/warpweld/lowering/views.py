@@ -20,6 +20,13 @@ from warpweld.lowering.value import (
     where,
 )
 
+_FAR = 2**62  # Beyond any axis, with room to add a size.
+
+
+def _nearer(position: Size) -> Size:
+    """For a bound such as `sys.maxsize`, which means the same anywhere past the end."""
+    return max(-_FAR, min(position, _FAR)) if isinstance(position, int) else position
+
 
 def from_start(position: Size, size: Size) -> Size:
     """A position that counts from the end if it is negative."""
@@ -27,7 +34,14 @@ def from_start(position: Size, size: Size) -> Size:
 
 
 def _slice_start(start: Size | None, size: Size) -> Size:
-    return 0 if start is None else _core.maximum(from_start(start, size), 0)
+    return 0 if start is None else _core.maximum(from_start(_nearer(start), size), 0)
+
+
+def _slice_length(size: Size, start: Size | None, end: Size | None, step: Size) -> Size:
+    stop = (
+        size if end is None or _nearer(end) == _FAR else _core.minimum(from_start(_nearer(end), size), size)
+    )
+    return _core.maximum((stop - _slice_start(start, size) - 1) // step + 1, 0)
 
 
 def holds(graph: Graph, condition: Size, shape: Shape) -> Value:
@@ -158,7 +172,11 @@ def pad(x: Value, before: Sequence[Size], after: Sequence[Size], fill: Operand) 
 
 @lowers_cheaply(aten.constant_pad_nd)
 def constant_pad(op: Operation, x: Value, amounts: Sequence[Size], value: Operand = 0) -> Value:
-    return pad(x, amounts[-2::-2], amounts[::-2], op.checked(value))
+    before, after = amounts[-2::-2], amounts[::-2]
+    for size, *ends in zip(x.shape[x.rank - len(before) :], before, after, strict=True):
+        left = size + sum(_core.minimum(each, 0) for each in ends)
+        op.graph.require(_core.at_most(0, left), "it crops more than there is")
+    return pad(x, before, after, op.checked(value))
 
 
 def _reflect(position: Size, size: Size) -> Size:
@@ -201,9 +219,8 @@ def slice_scatter(
     end: Any = None,
     step: Size = 1,
 ) -> Value:
-    axis, hint = base.axis(dim), op.graph.hint
-    assigned = slice(*(None if each is None else hint(each) for each in (start, end, step)))
-    count = len(range(hint(base.shape[axis]))[assigned])
+    axis = base.axis(dim)
+    count = _slice_length(base.shape[axis], start, end, step)
     patch.require_shape((*base.shape[:axis], count, *base.shape[axis + 1 :]))
     return _assign(base, patch, axis, _slice_start(start, base.shape[axis]), step)
 
@@ -250,8 +267,8 @@ def diagonal_scatter(
     op: Operation, base: Value, patch: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Value:
     index, axes = coordinates(base.shape), (base.axis(dim1), base.axis(dim2))
-    rows, columns = (op.graph.hint(base.shape[axis]) for axis in axes)
-    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    rows, columns = (base.shape[axis] for axis in axes)
+    length = _core.maximum(_core.minimum(rows + min(offset, 0), columns - max(offset, 0)), 0)
     patch.require_shape([*(size for axis, size in enumerate(base.shape) if axis not in axes), length])
     if 0 in patch.shape:
         return base
@@ -262,15 +279,22 @@ def diagonal_scatter(
     )
 
 
+def _diagonal_in_reach(graph: Graph, diagonal: Size) -> Size:
+    graph.require(_core.within(_nearer(diagonal), -_FAR, _FAR + 1), "its diagonal is too far out")
+    return _nearer(diagonal)
+
+
 @lowers_cheaply(aten.tril)
 def tril(op: Operation, x: Value, diagonal: Size = 0) -> Value:
     row, column = coordinates(x.shape)[-2:]
+    diagonal = _diagonal_in_reach(op.graph, diagonal)
     return where(holds(op.graph, _core.at_most(column - row, diagonal), x.shape), x, 0)
 
 
 @lowers_cheaply(aten.triu)
 def triu(op: Operation, x: Value, diagonal: Size = 0) -> Value:
     row, column = coordinates(x.shape)[-2:]
+    diagonal = _diagonal_in_reach(op.graph, diagonal)
     return where(holds(op.graph, _core.at_most(diagonal, column - row), x.shape), x, 0)
 
 
@@ -278,19 +302,22 @@ def _last_offset(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _offset_in_root(x: Tensor, storage_offset: Size | None) -> Size:
-    return x.offset if storage_offset is None else storage_offset - x.root.storage_start()
+def _offset_in_root(x: Tensor, shape: Shape, strides: Shape, storage_offset: Size | None) -> Size:
+    """Of a view that `as_strided` makes. PyTorch's tracing neither checks nor guards how far that reaches."""
+    root = x.root
+    offset = x.offset if storage_offset is None else storage_offset - root.storage_start()
+    room = _last_offset(root.shape, root.strides) - offset - _last_offset(shape, strides)
+    for margin in (offset, room, *strides):
+        x.graph.require(_core.at_most(0, margin), "it reaches outside the tensor that it views")
+    return offset
 
 
 @lowers_cheaply(aten.as_strided, aten.as_strided_copy)
 def as_strided(
     op: Operation, x: Tensor, shape: Shape, strides: Shape, storage_offset: Size | None = None
 ) -> Value:
-    root, offset = x.root, _offset_in_root(x, storage_offset)
-    room = _last_offset(root.shape, root.strides) - offset - _last_offset(shape, strides)
-    if op.graph.hint(offset) < 0 or op.graph.hint(room) < 0:
-        raise Unsupported("it reaches outside the tensor that it views")
-    return op.graph.wrap(op.graph.builder.window(root.resident(), shape, strides, offset))
+    offset = _offset_in_root(x, shape, strides, storage_offset)
+    return op.graph.wrap(op.graph.builder.window(x.root.resident(), shape, strides, offset))
 
 
 @lowers_cheaply(aten.as_strided_scatter)
@@ -306,7 +333,7 @@ def as_strided_scatter(
     if 0 in shape:
         return base
     hint = op.graph.hint
-    rest = base.offset - _offset_in_root(base, storage_offset)
+    rest = base.offset - _offset_in_root(base, shape, strides, storage_offset)
     rest += sum(at * stride for at, stride in zip(coordinates(base.shape), base.strides, strict=True))
     index: list[Size] = [0] * len(shape)
     inside: Size = 1
