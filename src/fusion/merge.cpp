@@ -58,12 +58,52 @@ std::int64_t scattered_bytes(const Segment& segment, const Facts& facts) {
   return bytes;
 }
 
+// Whether `second` is elementwise, over a good part of each row that `first` reduces.
+bool takes_part_of_rows(const Segment& first, const Segment& second, const Facts& facts) {
+  const std::vector<TermId> combines = first.find<term::Combine>();
+  const auto reduces_rows = [&](TermId id) {
+    return !first.combine(id).is_scan && first.combine(id).along == Axes::only(first.all().last());
+  };
+  if (first.extents.empty() || second.extents.empty() || combines.empty() ||
+      !std::ranges::all_of(combines, reduces_rows) || second.reduces_or_scans())
+    return false;
+  const Expr &whole = first.extents.back(), &part = second.extents.back();
+  return part != whole && at_most(part, whole) == 1 && facts.hint(whole) <= 4 * facts.hint(part) &&
+         first.points(first.all()) * part == second.points(second.all()) * whole;
+}
+
+// The same work in longer rows, whose further points do nothing.
+Segment lengthened(const Segment& segment, const Expr& length) {
+  Shape extents = segment.extents;
+  extents.back() = length;
+  const std::vector<Expr> point = coordinates(extents);
+  const Expr inside = less(point.back(), segment.extents.back());
+  Segment confined = remap(segment, extents, point);
+  for (Term& term : confined.terms) {
+    if (!term.axes.contains(segment.all().last())) continue;
+    if (auto* load = std::get_if<term::Load>(&term.op)) load->condition *= inside;
+    if (auto* checked = std::get_if<term::Checked>(&term.op)) checked->condition *= inside;
+  }
+  for (Store& store : confined.stores) store.condition *= inside;
+  return confined;
+}
+
+// A load that `segment` makes at every point, and so can stand for the same one with a condition.
+std::optional<TermId> find_plain_load(const Segment& segment, const term::Load& load) {
+  for (const TermId id : segment.find<term::Load>()) {
+    if (*segment[id].as<term::Load>() == term::Load{load.buffer, load.offset}) return id;
+  }
+  return {};
+}
+
 }  // namespace
 
 std::optional<Segment> merge(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
                              const Facts& facts) {
   if (first.scatters() || second.scatters()) return {};
   if (first.terms.size() + second.terms.size() > most_terms) return {};
+  if (takes_part_of_rows(first, second, facts))
+    return merge(first, lengthened(second, first.extents.back()), unneeded, facts);
   const std::optional<Alignment> alignment = align(first, second, facts);
   if (!alignment) return {};
 
@@ -74,10 +114,11 @@ std::optional<Segment> merge(const Segment& first, const Segment& second, const 
     const auto* load = std::get_if<term::Load>(&op);
     if (load == nullptr) return {};
     for (const Store& store : builder.segment().stores) {
-      if (store.buffer == load->buffer && store.offset == load->offset) return store.value;
+      const bool is_covered = store.condition == 1 || store.condition == load->condition;
+      if (store.buffer == load->buffer && store.offset == load->offset && is_covered) return store.value;
     }
     reads_elsewhere |= first.writes(load->buffer);
-    return {};
+    return load->condition == 1 ? std::nullopt : find_plain_load(builder.segment(), *load);
   });
   Segment merged = std::move(builder).finish();
   if (reads_elsewhere || !domains_fit(merged) || !overwrites_safely(merged)) return {};

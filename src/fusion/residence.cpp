@@ -22,15 +22,27 @@ class Recipe {
   void add(NodeId id, int cost, int element_bytes, std::int64_t elements) {
     steps_.try_emplace({id, 0}, Step{cost, element_bytes, elements});
   }
-  void add(const Recipe& other) { steps_.insert(other.steps_.begin(), other.steps_.end()); }
+  void add(const Recipe& other) {
+    steps_.insert(other.steps_.begin(), other.steps_.end());
+    note_reduction(other.reduced_elements_);
+  }
+  void note_reduction(std::int64_t elements) { reduced_elements_ = std::max(reduced_elements_, elements); }
   void add_through(NodeId view, std::int64_t elements, const Recipe& source) {
+    note_reduction(source.reduced_elements_);
+    // A statistic that is spread over its data again is computed once for a row, in the kernel that reduces
+    // it.
+    const bool is_statistic = elements == source.reduced_elements_ && source.most_elements() * 16 <= elements;
     for (auto [key, step] : source.steps_) {
       step.elements = std::min(step.elements, elements);
+      if (is_statistic && step.element_bytes == 0) step.cost = 0;
       steps_.try_emplace({key.first, key.second * 1000003 + index_of(view)}, step);
     }
   }
 
   std::size_t size() const { return steps_.size(); }
+  std::int64_t reduced_elements() const {
+    return reduced_elements_;
+  }  // By the largest reduction whose result it loads.
   int cost() const {
     int total = 0;
     for (const auto& [key, step] : steps_) total += step.cost;
@@ -48,7 +60,14 @@ class Recipe {
     int element_bytes;  // 0 unless it is a load.
     std::int64_t elements;
   };
+  std::int64_t most_elements() const {
+    std::int64_t most = 0;
+    for (const auto& [key, step] : steps_) most = std::max(most, step.elements);
+    return most;
+  }
+
   std::map<std::pair<NodeId, std::uint64_t>, Step> steps_;
+  std::int64_t reduced_elements_ = 0;
 };
 
 bool is_plain_view(const Node& node) { return node.is<op::View>() && node.operands.size() == 1; }
@@ -103,8 +122,39 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
   return demands;
 }
 
+std::optional<Pieces> as_pieces(const Node& node) {
+  const auto* choose = node.as<op::Choose>();
+  if (choose == nullptr) return {};
+  Pieces pieces{axes_in(choose->conditions.front()).last(), {0}};
+  if (pieces.axis < 0) return {};
+  for (const Expr& condition : choose->conditions) {
+    const Atom* test = condition.as_atom();
+    if (test == nullptr || test->kind != AtomKind::NonNegative) return {};
+    const Expr end = test->left + axis(pieces.axis, node.shape[pieces.axis]) + 1;
+    if (!on_host(end)) return {};
+    pieces.boundaries.push_back(end);
+  }
+  pieces.boundaries.push_back(node.shape[pieces.axis]);
+  return pieces;
+}
+
+// A loop for each piece pays if there are many. Or if the whole is stored anyway, and the pieces, but for
+// one, can then be stored by the kernels that normalise them.
+std::optional<Pieces> choose_pieces(const Node& node, const Demand& demand,
+                                    const std::vector<Recipe>& recipes, const Facts& facts) {
+  const bool has_many = node.operands.size() > most_inlined_pieces;
+  const std::optional<Pieces> pieces = has_many || demand.home ? as_pieces(node) : std::nullopt;
+  if (!pieces || has_many) return pieces;
+  std::size_t others = 0;
+  for (std::size_t k = 0; k < node.operands.size(); ++k) {
+    const std::int64_t elements = facts.hint(product(pieces->shape_of(k, node.shape)));
+    others += recipes[index_of(node.operands[k])].reduced_elements() == elements ? 0 : 1;
+  }
+  return others <= 1 ? pieces : std::nullopt;
+}
+
 bool is_worth_storing(const Node& node, const Demand& demand, const Recipe& recipe, std::int64_t elements) {
-  if (node.is<op::Result>() || as_many_pieces(node) || recipe.size() > most_inlined_terms) return true;
+  if (node.is<op::Result>() || recipe.size() > most_inlined_terms) return true;
   const int cost = recipe.cost();
   const bool is_broadcast = demand.evaluations >= 2 * elements;
   // The pieces of a concatenation are evaluated only a few times each, which may cost less than a round trip
@@ -150,20 +200,9 @@ std::vector<bool> find_inline_scores(const Graph& graph, const Facts& facts) {
 
 }  // namespace
 
-std::optional<Pieces> as_many_pieces(const Node& node) {
-  const auto* choose = node.as<op::Choose>();
-  if (choose == nullptr || node.operands.size() <= most_inlined_pieces) return {};
-  Pieces pieces{axes_in(choose->conditions.front()).last(), {0}};
-  if (pieces.axis < 0) return {};
-  for (const Expr& condition : choose->conditions) {
-    const Atom* test = condition.as_atom();
-    if (test == nullptr || test->kind != AtomKind::NonNegative) return {};
-    const Expr end = test->left + axis(pieces.axis, node.shape[pieces.axis]) + 1;
-    if (!on_host(end)) return {};
-    pieces.boundaries.push_back(end);
-  }
-  pieces.boundaries.push_back(node.shape[pieces.axis]);
-  return pieces;
+Shape Pieces::shape_of(std::size_t piece, Shape whole) const {
+  whole[axis] = boundaries[piece + 1] - boundaries[piece];
+  return whole;
 }
 
 std::vector<Residence> choose_residences(const Graph& graph, const Facts& facts) {
@@ -187,12 +226,17 @@ std::vector<Residence> choose_residences(const Graph& graph, const Facts& facts)
     }
 
     const Demand& demand = demands[i];
-    const bool is_stored = demand.is_written_back || (is_computed(node) && !is_inline[i] &&
-                                                      is_worth_storing(node, demand, recipe, elements));
-    if (is_stored && !is_resident(node)) residences[i] = {true, demand.home};
+    const std::optional<Pieces> pieces = choose_pieces(node, demand, recipes, facts);
+    const bool is_stored =
+        demand.is_written_back ||
+        (is_computed(node) && !is_inline[i] && (pieces || is_worth_storing(node, demand, recipe, elements)));
+    if (is_stored && !is_resident(node)) residences[i] = {true, demand.home, pieces};
     if (is_stored || is_resident(node)) {
       recipe = {};
       recipe.add(id, load_cost, size_of(node.dtype), elements);
+      if (node.is<op::Result>() && graph[node.operands.front()].is<op::Reduce>())
+        recipe.note_reduction(
+            facts.hint(product(graph[graph[node.operands.front()].operands.front()].shape)));
     }
   }
   return residences;

@@ -181,7 +181,7 @@ class TaskMaker {
 
   void materialize(NodeId id) {
     const Node& node = graph_[id];
-    const std::optional<Pieces> pieces = as_many_pieces(node);
+    const std::optional<Pieces>& pieces = residences_[index_of(id)].pieces;
     const Placement target = house(id, [&] {
       if (is_empty(node.shape)) return contiguous_strides(node.shape);
       SegmentBuilder builder(node.shape);
@@ -190,9 +190,9 @@ class TaskMaker {
     });
     if (!pieces) copy(id, target, id);
     for (std::size_t k = 0; pieces && k < node.operands.size(); ++k) {
-      Shape extents = node.shape, corner(node.shape.size());
+      const Shape extents = pieces->shape_of(k, node.shape);
+      Shape corner(node.shape.size());
       corner[pieces->axis] = pieces->boundaries[k];
-      extents[pieces->axis] = pieces->boundaries[k + 1] - pieces->boundaries[k];
       copy(node.operands[k], target, id, extents, corner);
       if (product(extents) == 1) std::get<Loop>(tasks_.back().work).collects = true;
     }

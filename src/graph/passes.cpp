@@ -20,6 +20,7 @@ constexpr Pass passes[] = {
     {"simplify", simplify},
     {"merge_duplicates", merge_duplicates},  // After simplifying, which makes more nodes equal.
     {"pair_softmax_sums", pair_softmax_sums},
+    {"sum_rows_first", sum_rows_first},
     {"drop_dead_nodes", drop_dead_nodes},
     {"approximate", approximate},  // Must see no dead users.
     {"drop_dead_nodes", drop_dead_nodes},

@@ -17,6 +17,7 @@ Graph simplify(const Graph& graph);
 Graph merge_duplicates(const Graph& graph);
 Graph drop_dead_nodes(const Graph& graph);
 Graph pair_softmax_sums(const Graph& graph);
+Graph sum_rows_first(const Graph& graph);
 Graph approximate(const Graph& graph);
 
 bool is_op(const Node& node, ScalarOp op);

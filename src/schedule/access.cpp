@@ -10,17 +10,18 @@ namespace warpweld {
 std::vector<Access> accesses_of(const Segment& segment, const Facts& facts) {
   std::vector<Access> accesses;
   const auto add = [&](BufferId buffer, DType dtype, const Expr& offset, Axes axes,
-                       std::optional<TermId> load) {
-    accesses.push_back(
-        {buffer, dtype, offset, axes, load, facts.hint(segment.points(axes)) * size_of(dtype)});
+                       std::optional<TermId> load, const Expr& condition) {
+    accesses.push_back({buffer, dtype, offset, axes, load, facts.hint(segment.points(axes)) * size_of(dtype),
+                        condition != 1});
   };
-  for (const Store& store : segment.stores) add(store.buffer, store.dtype, store.offset, store.domain, {});
+  for (const Store& store : segment.stores)
+    add(store.buffer, store.dtype, store.offset, store.domain, {}, store.condition);
   for (const TermId id : segment.find<term::Load>()) {
     const Term& term = segment[id];
     const term::Load& load = *term.as<term::Load>();
     Axes axes = axes_in(load.offset);
     for (const TermId index : term.inputs) axes |= segment[index].axes;
-    add(load.buffer, term.dtype, load.offset, axes, id);
+    add(load.buffer, term.dtype, load.offset, axes, id, load.condition);
   }
   std::ranges::stable_sort(accesses, std::greater(), &Access::bytes);
   return accesses;
@@ -83,10 +84,9 @@ std::vector<Access> stageable_accesses(const Segment& segment, const Facts& fact
   const Expr position = offset_of(coordinates(segment.extents), contiguous_strides(segment.extents));
   std::vector<Access> stageable;
   std::ranges::copy_if(accesses, std::back_inserter(stageable), [&](const Access& access) {
-    const bool is_plain = access.is_store() || segment[*access.load].as<term::Load>()->condition == 1;
     const bool is_alone =
         !segment.writes(access.buffer) || std::ranges::count(accesses, access.buffer, &Access::buffer) == 1;
-    return is_plain && is_alone && on_host(access.offset - position);
+    return !access.is_conditional && is_alone && on_host(access.offset - position);
   });
   return stageable;
 }
@@ -107,16 +107,15 @@ bool is_aligned(const Expr& e, int unit, Facts& facts) {
 }
 
 Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers) {
-  std::map<BufferId, Expr> loaded;
-  for (const TermId id : segment.find<term::Load>()) {
-    loaded[segment[id].as<term::Load>()->buffer] += segment.points(segment[id].axes);
-  }
+  std::map<std::pair<BufferId, bool>, Expr> elements;  // Stored or loaded.
+  for (const TermId id : segment.find<term::Load>())
+    elements[{segment[id].as<term::Load>()->buffer, false}] += segment.points(segment[id].axes);
+  for (const Store& store : segment.stores) elements[{store.buffer, true}] += segment.points(store.domain);
   Expr bytes;
-  for (const auto& [id, elements] : loaded) {
-    const Buffer& buffer = buffers[index_of(id)];
-    bytes += min(elements, buffer.span) * size_of(buffer.dtype);
+  for (const auto& [access, count] : elements) {
+    const Buffer& buffer = buffers[index_of(access.first)];
+    bytes += min(count, buffer.span) * size_of(buffer.dtype);
   }
-  for (const Store& store : segment.stores) bytes += segment.points(store.domain) * size_of(store.dtype);
   return bytes;
 }
 

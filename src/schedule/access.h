@@ -18,6 +18,7 @@ struct Access {
   Axes axes;
   std::optional<TermId> load;
   std::int64_t bytes;  // In the call that is being compiled.
+  bool is_conditional = false;
 
   bool is_store() const { return !load; }
 };

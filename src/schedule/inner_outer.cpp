@@ -2,7 +2,7 @@
 //
 // A few blocks to a multiprocessor take the rows in a fixed rotation, several rows ahead by asynchronous
 // copies. A thread has the same columns in every row and folds them in registers. A second kernel folds the
-// threads' results.
+// threads' results. Where each sample of a batch has its own columns, it has its own blocks.
 #include <algorithm>
 #include <numeric>
 
@@ -19,6 +19,7 @@ namespace warpweld {
 namespace {
 
 constexpr std::string_view name = "inner_outer_persistent";
+constexpr int fewest_rows_in_a_sample = 32;  // With fewer, partial results are much of the traffic.
 constexpr int fewest_lines = 2;  // Of partial results: the second kernel must have an axis to reduce.
 
 // The segment's work, divided between the two kernels.
@@ -26,6 +27,7 @@ struct Division {
   Sweeps rows;
   std::vector<TermId> outer;
   std::vector<Store> column_stores;
+  Axes column, batch;  // The axes that `outer` reduces, and those outside them that nothing does.
 };
 
 struct InnerOuterPlan {
@@ -35,7 +37,7 @@ struct InnerOuterPlan {
   int resident_blocks;
 };
 
-std::variant<Division, Refusal> divide(const Segment& segment, const Facts& facts) {
+std::variant<Division, Refusal> divide(const Segment& segment, Facts& facts) {
   std::vector<TermId> inner, outer;
   for (const TermId id : segment.find<term::Combine>()) {
     const term::Combine& combine = segment.combine(id);
@@ -45,12 +47,16 @@ std::variant<Division, Refusal> divide(const Segment& segment, const Facts& fact
   }
   if (inner.empty() || outer.empty())
     return Refusal{"it does not reduce along both its innermost axis and others"};
-  const Axes row = segment.combine(inner.front()).along, column = segment.all() - row;
+  const Axes row = segment.combine(inner.front()).along, column = segment.combine(outer.front()).along;
+  const Axes batch = segment.all() - row - column;
   const auto all_along = [&](const std::vector<TermId>& ids, Axes axes) {
     return std::ranges::all_of(ids, [&](TermId id) { return segment.combine(id).along == axes; });
   };
-  if (!all_along(inner, row) || !all_along(outer, column))
-    return Refusal{"its reductions are not along rows and columns of one matrix"};
+  if (!all_along(inner, row) || !all_along(outer, column) || row.meets(column) ||
+      batch != Axes::first(batch.size()))
+    return Refusal{"its reductions are not along rows and columns of one matrix, or of a batch of them"};
+  if (!batch.empty() && !facts.at_least(segment.points(column), fewest_rows_in_a_sample))
+    return Refusal{"its matrices have few rows"};
   if (std::ranges::any_of(outer,
                           [&](TermId id) { return traits(segment.combine(id).reducer).state_values > 1; })) {
     return Refusal{"a reduction down the columns has more than one partial result"};
@@ -65,10 +71,10 @@ std::variant<Division, Refusal> divide(const Segment& segment, const Facts& fact
   };
   std::vector<Store> row_stores, column_stores;
   for (const Store& store : segment.stores) {
-    if (store.domain != row && store.domain != column && store.domain != segment.all())
+    if (store.domain != (batch | row) && store.domain != (batch | column) && store.domain != segment.all())
       return Refusal{"a result is neither a row, a column nor the whole"};
     if (runs_across(segment, store, facts)) return Refusal{"a result runs along another axis than the data"};
-    (store.domain == row ? column_stores : row_stores).push_back(store);
+    (store.domain == (batch | row) ? column_stores : row_stores).push_back(store);
   }
   if (std::ranges::any_of(row_stores, waits_for_columns, &Store::value) ||
       std::ranges::any_of(segment.find<term::Combine>(),
@@ -77,7 +83,7 @@ std::variant<Division, Refusal> divide(const Segment& segment, const Facts& fact
   }
   return Division{
       order_sweeps(segment, geometry_of(segment, Direction::Rows, row, {}, facts), inner, row_stores), outer,
-      column_stores};
+      column_stores, column, batch};
 }
 
 // A thread must have the same columns in all its rows. Rows that start off a boundary can still be cut into
@@ -102,24 +108,28 @@ class InnerOuterKernel {
         b_(emitter_.b),
         layout_(emitter_, division.rows.geometry, plan.team),
         step_(b_.counter("step", plan.held)),
+        samples_(segment.points(division.batch)),
+        tiles_(division.batch.empty() ? layout_.tiles() : segment.points(division.column) / plan.team.down),
         blocks_(count_blocks()) {}
 
   std::vector<KernelSource> emit() && {
-    const Expr block = b_.block_index(blocks_);
+    const Expr block = b_.block_index(samples_ * blocks_);
+    const Expr rank = division_.batch.empty() ? block : b_.define("rank", block % blocks_);
+    const Expr first_tile = division_.batch.empty() ? 0 : b_.define("sample", block / blocks_) * tiles_;
     declare_columns();
     roots_ = division_.rows.roots(segment());
     std::ranges::copy(folding_.roots, std::back_inserter(roots_));
 
-    open_ring(block);
-    b_.loop("round", 0, ceil_div(layout_.tiles(), blocks_), 1, [&](const Expr& round) {
-      const Expr tile = b_.define("tile", round * blocks_ + block);
-      b_.when(less(tile, layout_.tiles()), [&] { work_on(tile, round); });
+    open_ring(first_tile + rank);
+    b_.loop("round", 0, ceil_div(tiles_, blocks_), 1, [&](const Expr& round) {
+      const Expr tile = b_.define("tile", round * blocks_ + rank);
+      b_.when(less(tile, tiles_), [&] { work_on(first_tile + tile, round); });
     });
     const Segment rest = store_columns(block);
 
     std::vector<KernelSource> kernels = lower_follow_up(rest, emitter_.target, buffers_);
-    kernels.insert(kernels.begin(),
-                   std::move(emitter_).finish(name, {.blocks = {blocks_, 1, 1}}, plan_.resident_blocks));
+    kernels.insert(kernels.begin(), std::move(emitter_).finish(name, {.blocks = {samples_ * blocks_, 1, 1}},
+                                                               plan_.resident_blocks));
     return kernels;
   }
 
@@ -132,7 +142,8 @@ class InnerOuterKernel {
     // With a multiple of the width in lines, all rows of one line start equally far off a boundary.
     const int period = layout_.along().has_heads() ? team.width / std::gcd(team.width, team.down) : 1;
     const Expr useful =
-        min(ceil_div(layout_.tiles(), 4), plan_.resident_blocks * emitter_.target.device.multiprocessors);
+        min(ceil_div(tiles_, 4),
+            Expr(plan_.resident_blocks * emitter_.target.device.multiprocessors) / max(samples_, 1));
     return max(useful / period * period, round_up(divide_up(fewest_lines, team.down), period));
   }
 
@@ -157,10 +168,10 @@ class InnerOuterKernel {
     };
   }
 
-  void open_ring(const Expr& block) {
+  void open_ring(const Expr& tile) {
     Evaluator evaluator(emitter_);
     // What holds for the rows that blocks take first need not hold for the later ones.
-    const Expr any_tile = b_.as_index(b_.integer(block), 0, layout_.tiles() - 1);
+    const Expr any_tile = b_.as_index(b_.integer(tile), 0, layout_.tiles() - 1);
     const Place place = vectors_at(layout_.home(any_tile));
     ringed_ = evaluator.fetchable(roots_, place);
     std::erase_if(ringed_,
@@ -171,7 +182,7 @@ class InnerOuterKernel {
           "ring", type_of(dtype),
           std::int64_t{plan_.stages} * plan_.held * b_.threads() * emitter_.width * size_of(dtype)));
     }
-    for (int round = 0; round + 1 < plan_.stages; ++round) request(block + round * blocks_, round);
+    for (int round = 0; round + 1 < plan_.stages; ++round) request(tile + round * blocks_, round);
   }
 
   void request(const Expr& tile, const Expr& round) {
@@ -227,12 +238,13 @@ class InnerOuterKernel {
   Segment store_columns(const Expr& block) {
     const Expr lines = blocks_ * plan_.team.down, pitch = layout_.along().slots() * emitter_.width;
     Shape extents = segment().extents;
-    for (const int axis : (segment().all() - row_axes()).list()) extents[axis] = 1;
-    const int line_axis = (segment().all() - row_axes()).last();
+    for (const int axis : division_.column.list()) extents[axis] = 1;
+    const int line_axis = division_.column.last();
     extents[line_axis] = lines;
     const std::vector<Expr> point = coordinates(extents);
     // A line's vectors were cut as for the row of its own number.
-    const Expr offset = point[line_axis] * pitch + layout_.along().position_of(point);
+    const Expr offset = (flatten(segment(), division_.batch, point) * lines + point[line_axis]) * pitch +
+                        layout_.along().position_of(point);
 
     std::map<TermId, BufferId> matrices;
     const Expr line = block * plan_.team.down + b_.thread_index() / plan_.team.across,
@@ -240,7 +252,7 @@ class InnerOuterKernel {
     for (std::size_t k = 0; k < folds_.size(); ++k) {
       const DType dtype = segment()[division_.outer[k]].dtype;
       const BufferId matrix = matrices[division_.outer[k]] =
-          emitter_.workspace(Buffer::Kind::Allocated, dtype, lines * pitch);
+          emitter_.workspace(Buffer::Kind::Allocated, dtype, samples_ * lines * pitch);
       const Value target = emitter_.workspace_pointer("partials", matrix, true);
       b_.unroll(step_, [&] {
         b_.when(less(slot, layout_.along().slots()), [&] {
@@ -272,7 +284,8 @@ class InnerOuterKernel {
   Emitter emitter_;
   KernelBuilder& b_;
   TeamLayout layout_;
-  Expr step_, blocks_;
+  Expr step_, samples_;
+  Expr tiles_, blocks_;  // Of one sample.
   std::vector<TermId> roots_, ringed_;
   std::vector<Value> folds_, rings_;
   Evaluator::Work folding_;
@@ -306,6 +319,9 @@ Verdict schedule_inner_outer_persistent(const SharedSegment& segment, const Targ
                                                                  {2, 512, 0},
                                                                  {4, 256, 0}}) {
     InnerOuterPlan plan{team_for_row(slots, each, threads_per_multiprocessor, base)};
+    if (!division->batch.empty() &&
+        !target.facts.is_multiple(segment->points(division->column), plan.team.down))
+      continue;
     const int threads = plan.team.threads();
     plan.held = static_cast<int>(divide_up(std::max<std::int64_t>(slots, 1), plan.team.across));
     plan.stages = stages;
@@ -322,7 +338,8 @@ Verdict schedule_inner_outer_persistent(const SharedSegment& segment, const Targ
                      }});
   }
   if (plans.empty())
-    return Refusal{"a row and its columns' partial results do not fit in one block's registers"};
+    return Refusal{
+        "no block has room for a row and its columns' partial results, and takes rows of one sample"};
   return plans;
 }
 

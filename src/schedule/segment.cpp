@@ -65,7 +65,10 @@ Expr at_start_of(Axes axes, const Expr& e) {
 
 void for_each_expression(const Segment& segment, const std::function<void(const Expr&)>& visit) {
   for (const Term& term : segment.terms) visit_expressions(term.op, visit);
-  for (const Store& store : segment.stores) visit(store.offset);
+  for (const Store& store : segment.stores) {
+    visit(store.offset);
+    visit(store.condition);
+  }
 }
 
 std::vector<TermId> needed_for(const Segment& segment, const std::vector<TermId>& roots,
@@ -160,7 +163,7 @@ void SegmentBuilder::append(const Segment& source, const std::vector<Expr>& coor
   }
   for (const Store& store : source.stores) {
     add({store.buffer, store.dtype, moved(store.offset), copy_of[index_of(store.value)],
-         moved_axes(store.domain), store.scatters});
+         moved_axes(store.domain), store.scatters, moved(store.condition)});
   }
 }
 

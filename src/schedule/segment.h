@@ -81,7 +81,8 @@ struct Term {
   }
 };
 
-// Happens once for each point of `domain`, and after every load of the element that it overwrites.
+// Happens once for each point of `domain` where its condition holds, and after every load of the element that
+// it overwrites.
 struct Store {
   BufferId buffer;
   DType dtype;
@@ -92,6 +93,8 @@ struct Store {
   // A scatter combines atomically with what is there. Its offset may hold data, which `value` then depends
   // on.
   std::optional<Reducer> scatters = {};
+
+  Expr condition = 1;  // Another comes of merging a reduction with a loop over part of its rows.
 };
 
 struct Segment {

@@ -42,7 +42,7 @@ std::optional<TwoPasses> TwoPasses::cut(const Segment& segment, const Sweeps& sw
     for (const Store& store : sweep.stores) {
       passes.early_.push_back(store);
       const Term& value = segment[store.value];
-      if (is_computed(value) && value.axes == segment.all() && !store.scatters)
+      if (is_computed(value) && value.axes == segment.all() && !store.scatters && store.condition == 1)
         passes.read_back_.emplace(store.value, store);
     }
   }

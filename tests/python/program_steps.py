@@ -233,10 +233,39 @@ def reduce_both_ways(p, x):
     inner = p.random.randrange(1, max(p[x].ndim, 2))
     rows = p.add(reduction(p, x, tuple(range(inner, p[x].ndim)) or (0,), True))
     spread = rows and p.add(f"{x} - {rows}")
+    columns = tuple(range(p.pick(0, inner - 1), inner))
     for _ in range(p.pick(1, 2, 2, 5)):
         source = p.add(f"{p.pick(x, spread or x)} + {p.partner(x)}")
         if source:
-            p.add(reduction(p, source, tuple(range(inner)), False))
+            p.add(reduction(p, source, columns, False))
+
+
+def reshape_normalised_rows(p, x):
+    """Rows that have met their statistic are cut, joined or summed, which the same kernel may do."""
+    last = (p[x].ndim - 1,)
+    statistic = p.add(reduction(p, x, last, True))
+    if not (y := statistic and p.add(f"{x} - {statistic}")):
+        return
+    start, other, axis = (
+        place(p, p[y].shape[-1]),
+        p.partner(y, broadcasts=False),
+        p.pick(-1, -1, axis_of(p, y)),
+    )
+    for _ in range(p.pick(1, 1, 2)):
+        part = p.pick(f"[..., {start}:]", f"[..., :{start + 1}]", "[..., :-1]", "[..., ::2]")
+        pieces = p.random.sample([y, p.pick(other, f"({other} + 1)", y) + p.pick("", part) * (axis == -1)], 2)
+        p.add(
+            p.pick(
+                f"{y}{part} + 1",
+                f"{y}{part} + {p.partner(y + part) if p.evaluate(y + part)[0].numel() else 1}",
+                f"sum({y}.chunk(2, -1))",
+                f"torch.cat([{', '.join(pieces)}], {axis})",
+                f"torch.cat([{', '.join(pieces)}], {axis})",
+                f"F.pad({y}, (0, {p.pick(1, 8, 40)}))",
+                f"{y} + {y}.roll({start}, -1)",
+                reduction(p, y, tuple(range(p.pick(0, last[0] // 2), p[y].ndim)), False),
+            )
+        )
 
 
 def scan(p, x):
@@ -316,6 +345,7 @@ KINDS = {
     "transposes": (permute, reshape, cut, rearrange, pad, concatenate, assign, convert, update, *[combine] * 5),
     "reductions": (*MOVES, convert, *[combine, reduce, reduce_and_spread] * 4, *[reduce_both_ways] * 2),
     "long": (cut, rearrange, pad, convert, reduce, scan, scan, update, keep_statistic, *[combine, reduce_and_spread] * 3),
+    "rows": (cut, convert, concatenate, combine, update, *[reduce_both_ways] * 2, *[reshape_normalised_rows] * 7),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
     "updates": (*MOVES, scan, reduce, call_library, *[combine, reduce_and_spread, reduce_both_ways, keep_statistic, update] * 3),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),

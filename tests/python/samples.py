@@ -164,6 +164,7 @@ INNER_OUTER = [
     S("layer_norm", "inner_outer_persistent", layer_norm, lambda new: affine(new, new.normal(67, 512)), TRAIN),
     S("short_rows", "inner_outer_persistent", layer_norm, lambda new: affine(new, new.normal(301, 96)), TRAIN),
     S("odd_rms_norm", "inner_outer_persistent", rms_norm, lambda new: affine(new, new.normal(23, 1031), 1), TRAIN),
+    S("per_sample", "inner_outer_persistent", lambda x, w: F.layer_norm(x, (136,)) * w, lambda new: (new.normal(3, 48, 136), new.normal(3, 1, 136)), TRAIN),
     S("by_hand", "inner_outer_persistent", lambda x: (x - x.amax(1, keepdim=True), x.sum(0, dtype=F32)), lambda new: (new.whole(50, 1024, dtype=BF16),), EXACT),
 ]
 

@@ -141,6 +141,46 @@ def test_a_few_long_rows_are_scanned_in_one_kernel(new, fn):
         check_calls(fn, calls, dynamic=True, exact=True)
 
 
+def normed(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def partly_rotated(x, y):
+    q = F.rms_norm(x, x.shape[-1:])
+    return torch.cat((samples.rope(q[:, :32], 0.5, 2.0), q[:, 32:]), -1)
+
+
+AROUND_A_NORM = {
+    "partial_rotary": partly_rotated,
+    "glu": lambda x, y: F.glu(normed(x)),
+    "slice": lambda x, y: normed(x)[:, 13:] * y[:, 13:],
+    "concatenation": lambda x, y: torch.cat((y[:, :40] * 2, normed(x)), -1),
+    "softmax_with_a_sink": lambda x, y: torch.cat((x, y[:, :1]), -1).softmax(-1)[:, :-1].contiguous(),
+}
+
+
+@pytest.mark.parametrize("fn", AROUND_A_NORM.values(), ids=AROUND_A_NORM)
+def test_slices_and_concatenations_stay_in_the_kernel_of_a_norm(new, fn):
+    check(fn, new.normal(9, 128), new.normal(9, 128), launches=1)
+
+
+def test_a_norm_and_a_rotary_embedding_are_one_kernel_in_training_too(new):
+    def fn(x, weight):
+        return samples.rope(F.rms_norm(x, (128,), weight), 0.5, 2.0)
+
+    kernels = kernels_of(fn, new.normal(9, 128, dtype=BF16), new.normal(128, dtype=BF16), backward=True)
+    assert [kernel.scheduler for kernel in kernels if not kernel.backward] == ["inner_persistent"]
+
+
+def test_a_loss_over_all_rows_reads_them_once(new):
+    def fn(x, y):
+        return F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean")
+
+    x, y = new.normal(9, 256), new.normal(9, 256)
+    assert sum(kernel.bytes_moved for kernel in kernels_of(fn, x, y)) < 1.1 * (x.nbytes + y.nbytes)
+    check(fn, x, y)
+
+
 def test_a_scan_follows_its_axis_through_a_permuted_layout(new):
     check(lambda x: x.t().reshape(-1).cumsum(0), new.whole(6, 70), exact=True)
     check(lambda x: x.flatten(1).cumsum(1), new.whole(2, 5, 5, 6).movedim(-1, 1), exact=True)

@@ -198,7 +198,7 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
   std::vector<Expr> conditions;  // Of several lanes that have the same element, the first stores it.
   std::map<std::size_t, Value> packed;
   for (const Store& store : work.stores) {
-    conditions.emplace_back(1);
+    conditions.push_back(at(place, store.condition));
     for (const int axis : (segment().all() - store.domain).list())
       conditions.back() *= at_most(place.coordinates[axis], 0);
     if (store.scatters) {
@@ -206,7 +206,8 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
       continue;
     }
     locations.push_back(locate(store.buffer, store.dtype, store.offset, place));
-    if (locations.back().pattern == Pattern::Aligned && conditions.back() == 1 && place.width() > 1) {
+    if (locations.back().pattern == Pattern::Aligned && conditions.back() == at(place, store.condition) &&
+        place.width() > 1) {
       packed.emplace(locations.size() - 1,
                      b().array("values", type_of(computed_as(store.dtype)), {place.width()}));
     }
@@ -239,7 +240,7 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
     const Value store = emitter_->spares_l2 ? b().function(cuh::store, "true") : b().function(cuh::store);
     b().evaluate(store({location.base, b().integer(location.first),
                         b().function(cuh::pack, type_of(work.stores[k].dtype))({values}),
-                        memory_mask(location, place, 1)}));
+                        memory_mask(location, place, work.stores[k].condition)}));
   }
   if (work.after) work.after(*this, place);
 }
