@@ -250,3 +250,12 @@ def test_a_hook_may_hand_back_saved_tensors_in_another_layout(new, dynamic):
             gradients(compile(fn, dynamic), arguments), gradients(fn, arguments), strict=True
         ):
             assert_same(got, want, strides=False)
+
+
+def test_the_gradient_of_running_products_takes_a_few_scans_with_or_without_zeros(new):
+    def rows(length):
+        x = 1 + new.normal(5, length) / 8
+        x[1, 0] = x[2, -1] = x[3, 4] = x[3, 9] = x[4, 5] = x[4, 6] = 0
+        return x
+
+    check_calls(lambda x: x.cumprod(1), [(rows(40),), (rows(61),)], dynamic=True, backward=True, launches=10)

@@ -16,6 +16,7 @@ from harness import (
     check_calls,
     compile,
     counted,
+    kernels_of,
     name_of,
 )
 
@@ -81,3 +82,52 @@ def test_deterministic_mode_uses_no_atomic_sums_of_floats(new):
 def test_an_index_out_of_range_writes_nothing(new, write):
     with pytest.raises(IndexError):
         warpweld.jit(write)(new.normal(4), 0, new.of([1, 4], I64), new.normal(2))
+
+
+@pytest.mark.parametrize("dtype", [BF16, I8, BOOL], ids=name_of)
+def test_one_index_to_a_row_is_one_kernel(new, dtype):
+    def fn(base, columns, values):
+        rows = torch.arange(len(base), device=base.device)
+        base = base.scatter_add(1, columns[:, :1], values).scatter(1, columns[:, 1:2], values)
+        return base.index_put((rows, columns[:, 2] - 9), values[:, 1], accumulate=True)
+
+    base, values = (new.integers(0, 2, 7, 9, dtype=dtype) for _ in range(2))
+    check(fn, base, new.integers(0, 9, 7, 3), values, exact=True, launches=1)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("write", "index"), [(torch.scatter, 4), (torch.scatter_add, -1)])
+def test_the_one_index_of_a_row_is_checked(new, write, index):
+    with pytest.raises(IndexError):
+        warpweld.jit(write)(new.normal(2, 4), 1, new.of([[1], [index]], I64), new.normal(2, 1))
+
+
+def _smoothed(x, target):
+    log_shares = x.log_softmax(-1)
+    return 0.9 * log_shares.gather(-1, target[:, None])[:, 0] + 0.1 * log_shares.mean(-1)
+
+
+CROSS_ENTROPIES = {
+    "gather": lambda x, target: x.log_softmax(-1).gather(-1, target[:, None]),
+    "logsumexp": lambda x, target: x.logsumexp(-1) - x.take_along_dim(target[:, None], -1)[:, 0],
+    "indexed": lambda x, target: x.log_softmax(-1)[torch.arange(len(x), device=x.device), target],
+    "smoothed": _smoothed,
+    "label_smoothing": lambda x, target: F.cross_entropy(x, target, label_smoothing=0.1, ignore_index=3),
+}
+
+
+@pytest.mark.parametrize("fn", CROSS_ENTROPIES.values(), ids=CROSS_ENTROPIES)
+def test_the_gradient_of_cross_entropy_is_one_elementwise_pass_however_it_is_written(new, fn):
+    x, target = new.normal(5, 300), new.of([0, 3, 299, 7, 7], I64)
+    check(fn, x, target, backward=True)
+    backward = [kernel for kernel in kernels_of(fn, x, target, backward=True) if kernel.backward]
+    assert {kernel.scheduler for kernel in backward} == {"pointwise"}
+    assert sum(kernel.bytes_moved for kernel in backward) < 2.1 * x.nbytes
+
+
+def test_the_gradient_of_two_choices_from_one_row(new):
+    def fn(x, first, second):
+        log_shares = x.log_softmax(0)
+        return log_shares.gather(0, first) - 2 * log_shares.gather(0, second)
+
+    check(fn, new.normal(3, 20), new.integers(0, 3, 1, 20), new.integers(0, 3, 1, 20), backward=True)

@@ -45,7 +45,10 @@ def progression(op: Operation, length: Any, start: Operand, step: Operand, **lay
     if op.dtype.is_floating_point or isinstance(start, Value | float) or isinstance(step, Value | float):
         dtype = math_dtype(op.dtype) if op.dtype.is_floating_point else torch.int64
         return fma(step, op.graph.iota(position, op.shape).to(dtype), op.graph.value(start, dtype))
-    return op.graph.iota(start + position * step, op.shape)
+    result = op.graph.iota(start + position * step, op.shape)
+    if start == 0 and step == 1:
+        op.graph.ranges.add(result.node)
+    return result
 
 
 @lowers_cheaply(aten.arange)

@@ -4,6 +4,7 @@ import enum
 
 import torch
 
+from warpweld.lowering.spikes import spike
 from warpweld.lowering.table import Operation, aten, lowers
 from warpweld.lowering.value import Size, Unsupported, Value, coordinates, math_dtype, where
 
@@ -58,7 +59,4 @@ def nll_loss_backward(
     axis, counts, chosen, gain = _targets(x, target, weight, ignore_index)
     slope = op.rounded(grad / total_weight) if reduction == Reduction.MEAN else grad
     slope = op.rounded(where(counts, -slope.widened() * gain, 0)).unsqueeze([axis])
-    classes = op.graph.iota(coordinates(x.shape)[axis], x.shape)
-    result = where(classes.equals(chosen.unsqueeze([axis])), slope, 0)
-    op.graph.known_sums[result.node, axis] = slope
-    return result
+    return spike(x.shape, axis, chosen.unsqueeze([axis]), slope, 0)

@@ -10,7 +10,8 @@ import torch
 from warpweld import _core
 from warpweld._core import Reducer, ScalarOp
 from warpweld.compat import is_known_empty
-from warpweld.lowering.table import Operation, aten, decomposes, lowers, prims
+from warpweld.lowering.spikes import sum_along
+from warpweld.lowering.table import Operation, aten, composite, decomposes, lowers, prims
 from warpweld.lowering.value import Value, apply, fma, is_float, math_dtype, where
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -181,9 +182,7 @@ def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
 
 @lowers(aten._log_softmax_backward_data)
 def log_softmax_backward(op: Operation, grad: Value, y: Value, dim: int, input_dtype: Any) -> Value:
-    axis = y.axis(dim)
-    grad_sum = op.graph.known_sums.get((grad.node, axis)) or grad.sum([axis])
-    return fma(-grad_sum.widened(), y.widened().exp(), grad.widened())
+    return fma(-sum_along(grad, y.axis(dim)), y.widened().exp(), grad.widened())
 
 
 def _scan(reducer: Reducer, op: Operation, x: Value, dim: int, dtype: Any = None) -> Value | list[Value]:
@@ -200,3 +199,23 @@ lowers(aten.cumprod)(functools.partial(_scan, Reducer.product))
 lowers(aten.cummax)(functools.partial(_scan, Reducer.argmax))
 lowers(aten.cummin)(functools.partial(_scan, Reducer.argmin))
 lowers(aten.logcumsumexp, aten._logcumsumexp)(functools.partial(_scan, Reducer.log_sum_exp))
+
+
+@composite(aten.cumprod_backward.default)
+def cumprod_backward(grad: torch.Tensor, x: torch.Tensor, dim: int, y: torch.Tensor) -> Any:
+    """PyTorch's rule branches on whether there are zeros, and so is traced as a loop over the axis.
+
+    Before a row's first zero, the factor is divided out. That zero takes the products without it, up to the next.
+    """
+    if torch.is_grad_enabled() or not is_float(y.dtype):  # The gradient of this rule is wrong at zeros.
+        return NotImplemented
+    if x.ndim == 0 or is_known_empty(x):
+        return grad
+    factors = x.to(math_dtype(y.dtype))
+    is_zero = factors == 0
+    zeros = is_zero.cumsum(dim, dtype=torch.int32)
+    is_first = is_zero & (zeros == 1)
+    terms = grad * factors.masked_fill(is_first, 1).cumprod(dim)
+    divided = terms.masked_fill(zeros > 0, 0).flip(dim).cumsum(dim).flip(dim) / factors
+    skipping = terms.masked_fill(zeros != 1, 0).sum(dim, keepdim=True)
+    return torch.where(zeros == 0, divided, skipping.where(is_first, 0)).to(grad.dtype)

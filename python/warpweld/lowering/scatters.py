@@ -1,7 +1,8 @@
 """Writes at positions that other tensors hold.
 
 Sums are atomic. An assignment first finds which value comes last at each position, and then gathers that
-one: so it repeats exactly when indices collide, and fuses with what follows.
+one: so it repeats exactly when indices collide, and fuses with what follows. With one index to a row nothing
+collides, and either is a comparison.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 from warpweld import _core
 from warpweld._core import Reducer
 from warpweld.lowering.indexing import advanced_index, along, first_indexed_axis, placed, with_an_axis
+from warpweld.lowering.spikes import spike
 from warpweld.lowering.table import Operation, aten, composite, lowers
 from warpweld.lowering.value import (
     Graph,
@@ -42,6 +44,17 @@ def _add(op: Operation, base: Value, index: Index, values: Value, wraps_negative
         .scatter(Reducer.sum, index, op.rounded(values).to(dtype), strides, wraps_negative)
     )
     return total if op.shape else total.select(0, 0)
+
+
+def _has_one_per_row(x: Value, axis: int, shape: Shape) -> bool:
+    return shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) and x.rank > 0
+
+
+def _put_in_rows(x: Value, axis: int, indices: Value, peak: Value, wraps_negative: bool = False) -> Value:
+    """The indices are looked up in a range, which checks them."""
+    extent = (x.shape[axis],)
+    place = x.graph.iota(coordinates(extent)[0], extent).gather(indices.shape, [indices], wraps_negative)
+    return spike(x.shape, axis, place, peak, x)
 
 
 def _last_writer(
@@ -79,6 +92,13 @@ def _put(
     patch = (
         patch.reshape(patch.shape[patch.rank - len(shape) :]) if patch.rank > len(shape) else patch
     ).expand(shape)
+    if (
+        x.rank == len(given) == 2
+        and given[0].node in op.graph.ranges
+        and given[0].shape == space == x.shape[:1]
+    ):
+        column, patch = given[1].expand(space).unsqueeze([1]), patch.unsqueeze([1])
+        return _put_in_rows(x, 1, column, x + patch if accumulate else patch, wraps_negative)
     if accumulate:
         return _add(op, x, index, patch, wraps_negative)
 
@@ -157,7 +177,10 @@ def scatter_add(op: Operation, x: Value, dim: int, indices: Value, source: Opera
     if 0 in indices.shape:
         return x
     indices = with_an_axis(indices)
-    return _add(op, x, _replacing(x, dim, indices, indices.shape), _corner(op, source, indices.shape))
+    values = _corner(op, source, indices.shape)
+    if _has_one_per_row(x, x.axis(dim), indices.shape):
+        return _put_in_rows(x, x.axis(dim), indices, x + values)
+    return _add(op, x, _replacing(x, dim, indices, indices.shape), values)
 
 
 @lowers(aten.scatter_reduce.two)
@@ -175,6 +198,8 @@ def scatter(op: Operation, x: Value, dim: int, indices: Value, source: Operand) 
         return x
     base, indices = with_an_axis(x), with_an_axis(indices)
     space = indices.shape
+    if _has_one_per_row(x, x.axis(dim), space):
+        return _put_in_rows(x, x.axis(dim), indices, _corner(op, source, space))
     writer = _last_writer(
         base.shape, _replacing(x, dim, indices, space), space, coordinates(space)[dim], False, op.graph
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -78,8 +79,10 @@ class Graph:
         self.residents: dict[tuple[int, Shape], int] = {}  # Where a value lies with certain strides.
         self.padded: dict[tuple[object, ...], Tensor] = {}  # Operands of matrix products, to share.
         self.channels_last: dict[int, Tensor] = {}  # Operands of convolutions, by node.
-        # Sums that a lowering knows without adding anything up, by node and axis, with that axis kept.
-        self.known_sums: dict[tuple[int, int], Value] = {}
+        # How nodes were made, for `spikes`: those that it made, by node and axis; and those that are elementwise.
+        self.spikes: dict[tuple[int, int], tuple[Value, Value, Operand]] = {}
+        self.formulas: dict[int, tuple[Callable[..., Value], Sequence[Operand]]] = {}
+        self.ranges: set[int] = set()  # Vectors that count from 0.
 
     def symbol(self, hint: int, lowest: int | None) -> Size:
         self.hints.append(hint)
@@ -142,10 +145,12 @@ def apply(op: ScalarOp, *operands: Value | Number) -> Value:
     values = [x for x in operands if isinstance(x, Value)]
     graph, dtype = values[-1].graph, values[-1].dtype
     shape = graph.common_shape(x.shape for x in values)
-    nodes = [
-        (x.expand(shape) if isinstance(x, Value) else graph.value(x, dtype, shape)).node for x in operands
-    ]
-    node = graph.builder.apply(op, nodes)
+    spread = [x.expand(shape) if isinstance(x, Value) else x for x in operands]
+    node = graph.builder.apply(
+        op, [(x if isinstance(x, Value) else graph.value(x, dtype, shape)).node for x in spread]
+    )
+    if not any(isinstance(x, Expr) for x in operands):  # One may hold coordinates.
+        graph.formulas[node] = functools.partial(apply, op), spread
     return Value(graph, node, TORCH_DTYPES[graph.builder.dtype(node)], shape)
 
 
@@ -190,7 +195,9 @@ class Value:
     def to(self, dtype: torch.dtype) -> Value:
         if dtype == self.dtype:
             return self
-        return Value(self.graph, self.graph.builder.cast(self.node, CORE_DTYPES[dtype]), dtype, self.shape)
+        node = self.graph.builder.cast(self.node, CORE_DTYPES[dtype])
+        self.graph.formulas[node] = (lambda x: x.to(dtype)), [self]
+        return Value(self.graph, node, dtype, self.shape)
 
     def widened(self) -> Value:
         return self.to(math_dtype(self.dtype))
@@ -219,7 +226,10 @@ class Value:
             self.graph.require_equal(own, size)
             return at
 
-        return self.view(shape, list(map(source, self.shape, shape[added:], coordinates(shape)[added:])))
+        result = self.view(shape, list(map(source, self.shape, shape[added:], coordinates(shape)[added:])))
+        if all(own in (1, size) for own, size in zip(self.shape, shape[added:], strict=True)):
+            self.graph.formulas[result.node] = (lambda x: x), [self]
+        return result
 
     def reshape(self, shape: Sequence[Size]) -> Value:
         return Value(self.graph, self.graph.builder.reshape(self.node, shape), self.dtype, tuple(shape))

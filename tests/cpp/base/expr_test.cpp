@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <limits>
 #include <random>
 
 #include "base/divisor.h"
+#include "base/expr_evaluation.h"
 #include "base/expr_internal.h"
 #include "base/text.h"
 
@@ -227,6 +229,16 @@ TEST(Expr, UsesTheBoundsOfCoordinatesToUndoAReshape) {
   const Expr n = symbol(0), row = axis(0, 7), column = axis(1, n);
   EXPECT_EQ((row * n + column) / n, row);
   EXPECT_EQ((row * n + column) % n, column);
+}
+
+TEST(Expr, IsExactBeyond64BitsOrSaysThatItIsNot) {
+  constexpr Int most = std::numeric_limits<Int>::max();
+  const Expr n = symbol(0);
+  const Int values[] = {3'000'000};
+  EXPECT_EQ(exact_value(n * n * n / 1'000'000'000'000, values), 27'000'000);
+  EXPECT_EQ(exact_value(n * n * n, values), std::nullopt);
+  EXPECT_EQ(at_most(most, axis(0, 6) - axis(1, 5)), 0);
+  EXPECT_THROW(n * most * 2, std::overflow_error);
 }
 
 TEST(Divisor, DividesExactlyAtTheEdgesOfItsRange) {
