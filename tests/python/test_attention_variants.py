@@ -114,8 +114,8 @@ def test_written_out_attention_serves_many_lengths(new):
     compiled = compile(attention, dynamic=True)
     for length in (70, 131):
         check_attention(
-            attention, *operands(new, length, heads=3), compiled=compiled, backward=True, launches=3
-        )
+            attention, *operands(new, length, heads=3), compiled=compiled, backward=True, launches=4
+        )  # One launch copies the result.
 
 
 def test_a_bias_and_a_temperature_get_their_gradients(new):
@@ -212,7 +212,7 @@ def as_transformers_writes_it(q, k, v):
 )
 def test_written_out_attention_reads_repeated_heads_as_groups(new, wrap):
     fn, args = as_transformers_writes_it, operands(new, 40, size=8, heads=4, key_heads=2)
-    check_attention(fn, *args, compiled=wrap(fn), backward=True, launches=3)
+    check_attention(fn, *args, compiled=wrap(fn), backward=True, launches=4)  # One copies the result.
 
 
 def weights_without_gradient(q, k, v):

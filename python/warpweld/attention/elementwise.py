@@ -1,5 +1,6 @@
-"""Recognises elementwise operators in Dynamo's graphs, which spell each as the program did."""
+"""Recognises elementwise and harmless operators in Dynamo's graphs, which spell each as the program did."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,21 @@ _ELEMENTWISE = """add sub rsub mul div truediv true_divide neg abs pow square sq
     log log2 log1p sin cos tanh erf sigmoid relu leaky_relu softplus silu gelu clamp clip clamp_min clamp_max
     max min maximum minimum where masked_fill lt le gt ge eq ne and or invert logical_and logical_or logical_not"""
 _COPIES = "to float half bfloat16 type type_as clone contiguous"
+
+# No form of these writes to a tensor unless `writes_in_place` sees it. Others do, with no sign in their name, their
+# schema or a tensor's version: `batch_norm` updates its statistics.
+_HARMLESS = f"""{_ELEMENTWISE} {_COPIES}
+    getitem size dim numel stride item detach view view_as reshape reshape_as flatten unflatten squeeze unsqueeze
+    expand expand_as broadcast_to t transpose swapaxes swapdims permute movedim moveaxis narrow select diagonal unfold
+    split chunk unbind tensor_split cat concat concatenate stack pad repeat repeat_interleave tile roll flip tril triu
+    gather index_select take_along_dim embedding one_hot bucketize meshgrid interpolate
+    zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty new_tensor
+    as_tensor bool int long double radd rmul rdiv rtruediv rpow floordiv floor_divide mod remainder fmod xor
+    multiply divide subtract negative bitwise_and bitwise_or bitwise_not floor ceil round trunc sign lerp addcmul
+    isnan isinf isfinite nan_to_num elu selu celu relu6 hardtanh hardswish hardsigmoid mish logsigmoid glu dropout
+    sum mean var std amax amin any all norm vector_norm cumsum logsumexp softmax log_softmax normalize
+    layer_norm rms_norm group_norm linear matmul mm bmm addmm baddbmm einsum outer conv1d conv2d conv3d
+    avg_pool1d avg_pool2d max_pool1d max_pool2d adaptive_avg_pool2d scaled_dot_product_attention"""
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv", "iand": "and", "ior": "or"}
 
 
@@ -48,19 +64,24 @@ def writes_in_place(node: fx.Node) -> bool:
         and spelling.startswith("i")
         and spelling != "invert"
     )
-    return by_name or is_augmented or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
+    given = dict(node.kwargs)
+    if inspect.isfunction(node.target):
+        given.update(zip(inspect.signature(node.target).parameters, node.args, strict=False))
+    by_argument = given.get("inplace") or any(given.get(name) is not None for name in ("out", "max_norm"))
+    return by_name or is_augmented or bool(by_argument)
 
 
 def only_computes(node: fx.Node) -> bool:
     """Whether the node surely changes no tensor and no mode."""
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or node.target is getattr:
         return True
-    return (
-        bool(_spelling(node))
-        and not writes_in_place(node)
-        and compat.value_of(node) is not None
-        and bool(node.users)
+    if name_of(node) in _HARMLESS.split():
+        return not writes_in_place(node)
+    makes_a_value = isinstance(compat.value_of(node), (Tensor, *compat.SYMBOLIC_NUMBERS))
+    takes_only_numbers = all(
+        isinstance(compat.value_of(each), compat.SYMBOLIC_NUMBERS) for each in node.all_input_nodes
     )
+    return bool(_spelling(node)) and makes_a_value and takes_only_numbers
 
 
 def is_copy(node: fx.Node) -> bool:
@@ -84,6 +105,8 @@ def is_elementwise(node: fx.Node, scores: Collection[fx.Node]) -> bool:
     result = compat.value_of(node)
     shape = next(compat.value_of(each).shape for each in node.all_input_nodes if each in scores)
     keeps_shape = isinstance(result, Tensor) and result.shape == shape and not result.is_complex()
-    changes_others = "out" in node.kwargs or (writes_in_place(node) and node.args[0] not in scores)
+    changes_others = "out" in node.kwargs or (
+        writes_in_place(node) and argument(node, 0, "input") not in scores
+    )
     is_reduction = name_of(node) in ("max", "min") and len(node.all_input_nodes) < 2
     return name_of(node) in _ELEMENTWISE.split() and keeps_shape and not changes_others and not is_reduction

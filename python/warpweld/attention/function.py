@@ -1,13 +1,14 @@
 """Attention with any elementwise change to its scores, as a differentiable function that is only ever traced."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from warpweld import _core, compat
 from warpweld.attention.in_aten import DROPOUT_STEPS, Settings
@@ -42,6 +43,9 @@ class Variant:
     blocks: Blocks = Blocks()
     is_formula: bool = False
     blind_is_nan: bool = False
+    is_writable: bool = (
+        False  # Whether eager's backward pass does without the result, so that it may be updated.
+    )
 
     def settings(self) -> list[int]:
         dropped = min(max(round(self.dropout * DROPOUT_STEPS), 1), DROPOUT_STEPS - 1) if self.dropout else 0
@@ -170,7 +174,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, variant: Variant, order: Sequence[in
             return _forward(variant, order, q, k, v, seed, *variant.captures)[:2]  # type: ignore[no-any-return]
     # The program may go on to change a mask, which eager would not have saved. Copies cost nothing here.
     captures = [x.clone() if isinstance(x, Tensor) else x for x in variant.captures]
-    return _Attention.apply(variant, order, q, k, v, seed, *captures)  # type: ignore[no-any-return]
+    out, log_sum_exp = _Attention.apply(variant, order, q, k, v, seed, *captures)
+    return out.clone() if variant.is_writable else out, log_sum_exp  # See `drop_copies_of_results`.
+
+
+def drop_copies_of_results(joint: fx.Graph) -> None:
+    """A traced graph updates nothing in place. So the saved result needs a copy only if the caller gets it."""
+    for attention in joint.find_nodes(op="call_function", target=ops.attention.default):
+        for copy in [user for result in attention.users for user in result.users]:
+            if copy.target is torch.ops.aten.clone.default and not copy.kwargs and not _is_returned(copy):
+                copy.replace_all_uses_with(copy.all_input_nodes[0])
+                joint.erase_node(copy)
+
+
+def _is_returned(node: fx.Node) -> bool:
+    views = (
+        user for user in node.users if user.target is operator.getitem or compat.returns_view(user.target)
+    )
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
 
 
 def attend_like(

@@ -28,6 +28,14 @@ def _as_products(
     return query.new_empty_strided(expected.shape, expected.stride()).copy_(result)
 
 
+def _is_saved(result: Tensor) -> bool:
+    """Whether eager keeps it for the backward pass. Its fused kernels do, whose result it may slice."""
+    if result.is_meta or result.grad_fn is None:
+        return result.ndim == 4
+    makers = result.grad_fn, result.grad_fn.next_functions[0][0]
+    return any(type(each).__name__.startswith("ScaledDotProduct") for each in makers)
+
+
 @composite(aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: Tensor,
@@ -52,6 +60,7 @@ def scaled_dot_product_attention(
     expected = compat.untraced_composite(
         aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
     )
+    is_writable = not _is_saved(expected)
     if query.device.type == "meta" and expected.shape[:-1] == query.shape[:-1]:
         # These stand in for tensors on a GPU, where eager follows the queries.
         expected = torch.empty_permuted(expected.shape, memory_order(query), device="meta")
@@ -66,7 +75,9 @@ def scaled_dot_product_attention(
             score = torch.where(keys <= queries[:, None], score, -math.inf)
         return score
 
-    return attend_like(expected, query, key, value, change, [attn_mask], dropout=dropout_p)
+    return attend_like(
+        expected, query, key, value, change, [attn_mask], dropout=dropout_p, is_writable=is_writable
+    )
 
 
 def fuse(module: fx.GraphModule, node: fx.Node) -> bool:

@@ -183,8 +183,9 @@ def written_out_attention(
     others = ((*x.shape[:-3], 1) if is_grouped else x.shape[:-2] for x in (k, v))
     leading = torch.broadcast_shapes(q.shape[:-2], *others)
     expected = torch.empty(*leading, q.shape[-2], v.shape[-1], device="meta")
+    q, k, v = (x.to(dtype) for x in (q, k, v))
     return attend_like(
-        expected, q.to(dtype), k.to(dtype), v.to(dtype), change, captures, dropout=dropout, blind_is_nan=True
+        expected, q, k, v, change, captures, dropout=dropout, blind_is_nan=True, is_writable=True
     )
 
 
@@ -192,6 +193,8 @@ def fuse(module: fx.GraphModule, softmax: fx.Node) -> bool:
     """Replaces the attention around a softmax, if it is one that there are kernels for."""
     weights = compat.value_of(softmax)
     if not isinstance(weights, Tensor) or argument(softmax, 1, "dim", "axis") not in (-1, weights.ndim - 1):
+        return False
+    if writes_in_place(softmax):
         return False
     if not (after := _follow_weights(softmax)) or not (before := _find_scores(after[0])):
         return False

@@ -15,7 +15,7 @@ from torch import fx
 
 import warpweld
 from warpweld import compat, progress, trace
-from warpweld.attention import fusing_attention
+from warpweld.attention import drop_copies_of_results, fusing_attention
 from warpweld.compat import aot
 from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError, notify_once
@@ -115,6 +115,7 @@ class Pass(aot.OutputCode):
 
 def _prepare_joint(joint: fx.GraphModule) -> None:
     seeds.keep_seeds(joint)
+    drop_copies_of_results(joint.graph)
     saving.mask_by_arguments(joint.graph)
 
 
