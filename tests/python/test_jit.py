@@ -4,10 +4,12 @@ import collections
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import warpweld
@@ -176,7 +178,7 @@ def test_modes_and_transforms_see_the_operators(new):
 class Stateful(nn.Module):
     def __init__(self, step, state):
         super().__init__()
-        self.step, self.attribute = step, None
+        self.step, self.attribute, self.log = step, None, []
         self.register_buffer("buffer", state)
 
     def forward(self, x):
@@ -189,6 +191,11 @@ WEIGHT = torch.ones(3, requires_grad=True)
 def remember(module, x):
     module.attribute = x * 2 if module.attribute is None else module.attribute + x
     return module.attribute + 1
+
+
+def count(module, x):
+    module.attribute = (module.attribute or 0) + 1
+    return x * module.attribute
 
 
 @dataclasses.dataclass
@@ -205,14 +212,27 @@ class Wrapped:
         (lambda module, x: x if x.grad is None else x - x.grad, "reads the `grad`"),
         (lambda module, x: (x * WEIGHT.to(x.device)).sum().backward(), "calls `backward`"),
         (lambda module, x: [Wrapped(x + 1)], "in a Wrapped"),
+        (lambda module, x: setattr(module, "attribute", Wrapped(x + 1)), "in a Wrapped in self.attribute"),
+        (lambda module, x: module.log.append(x * 2), "into the list self.log"),
+        (count, "changes self.attribute, and then computes something else"),
+        (lambda module, x: x.register_hook(torch.neg), "registers a hook"),
+        (lambda module, x: (y := x * 2, y.retain_grad()), "retain_grad"),
+        (
+            lambda module, x: (y := x * 2, y.register_hook(module.log.append))[0],
+            "self.log during the backward",
+        ),
+        (lambda module, x: (y := x * 2, y.register_hook(WEIGHT.mul))[0], "only in its backward pass"),
+        (lambda module, x: checkpoint(torch.sin, x, use_reentrant=True), "use_reentrant=False"),
+        (lambda module, x: torch.rand(3, generator=torch.default_generator), "`generator`"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_state_that_a_trace_would_lose_is_an_error(new, step, words):
     state = new.whole(3)
     module = Stateful(step, state)
     with pytest.raises(warpweld.UserError, match=words):
-        warpweld.jit(module)(new.whole(3))
-    assert module.attribute is None and module.buffer is state
+        warpweld.jit(module)(new.whole(3).requires_grad_())
+    assert module.attribute is None and module.buffer is state and not module.log
 
 
 def test_tracing_leaves_no_fake_tensor_in_a_module(new):
@@ -226,4 +246,96 @@ def test_tracing_leaves_no_fake_tensor_in_a_module(new):
     fast = warpweld.jit(lambda x: module(x))
     with counted():
         assert_same(fast(x) + fast(x), 4 * x + 2)
-    assert module.attribute is None and module.buffer is state and torch.equal(state, 2 * x)
+    assert torch.equal(module.attribute, 2 * x) and module.buffer is state and torch.equal(state, 2 * x)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, cache: cache.update(keys=torch.cat([cache["keys"], x])),
+        lambda x, cache: cache["log"].append(x * 2),
+        lambda x, cache: cache["log"].append(1),
+        lambda x, cache: cache.pop("keys"),
+    ],
+)
+def test_changing_a_container_that_is_an_argument_is_an_error(new, change):
+    cache = {"keys": (keys := new.whole(2)), "log": []}
+    with pytest.raises(warpweld.UserError, match=r"changes its argument args\[1\]\['(keys|log)'\]"):
+        warpweld.jit(change)(new.whole(1), cache)
+    assert cache["keys"] is keys and not cache["log"]
+
+
+class Plain:
+    pass
+
+
+def test_stored_tensors_are_stored_on_each_call_with_their_gradients(new):
+    plain, totals, last = Plain(), {"sum": new.of([0, 0, 0])}, None
+
+    def step(module, x):
+        nonlocal last
+        module.attribute, plain.inner.pair, last = x.square().sum(), (x * 2, 7), x
+        totals["sum"] += x.detach()
+        return x + 1
+
+    module, total = Stateful(step, None), totals["sum"]
+    fast, inputs = warpweld.jit(module), [new.whole(3).requires_grad_() for _ in range(3)]
+    for i, x in enumerate(inputs):
+        if i != 1:
+            plain.inner = Plain()
+        with counted():
+            (fast(x).sum() + module.attribute).backward()
+        torch.testing.assert_close((x.grad, plain.inner.pair, last), (1 + 2 * x, (x * 2, 7), x))
+    assert totals["sum"] is total and torch.equal(total, sum(inputs))
+
+
+def test_the_first_call_may_lie_in_a_checkpoint(new):
+    def checkpointed(fn):
+        return lambda x: checkpoint(fn, x, use_reentrant=False)
+
+    def fn(x):
+        return x.sin() * x
+
+    check(checkpointed(fn), new.normal(8), compiled=checkpointed(warpweld.jit(fn)), backward=True)
+
+
+def test_an_argument_may_also_be_captured(new):
+    captured, other = new.whole(4), new.whole(4)
+    fast = warpweld.jit(lambda x: x * 2 + captured)
+    for x in (captured, other):
+        assert_same(fast(x), x * 2 + captured)
+
+
+def test_the_flag_of_a_module_that_is_never_called_is_guarded(new):
+    module, x = nn.Module(), new.whole(4)
+    fast = warpweld.jit(lambda x: x * 2 if module.training else x * 3)
+    assert_same(fast(x), x * 2)
+    module.eval()
+    assert_same(fast(x), x * 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    gain: object
+
+
+@pytest.mark.parametrize(
+    "values", [(Frozen(2.0), Frozen(2)), (numpy.float64(0), numpy.float64(-0.0))], ids=["field", "zero"]
+)
+def test_arguments_that_only_compare_equal_have_their_own_traces(new, values):
+    def fn(x, value):
+        return (product := x * getattr(value, "gain", value)), 1 / product
+
+    calls = [(new.integers(1, 9, 4), value) for value in values]
+    check_calls(fn, calls, compiled=warpweld.jit(fn), fallbacks=None)
+
+
+def test_the_attributes_that_are_read_of_an_argument_are_read_anew(new):
+    fast, runs = counting_traces(lambda x, given: x * given.gain + given.inner.bias)
+    x, given = new.whole(4), Plain()
+    given.inner = Plain()
+    for step, gain in enumerate((2, 3, 2)):
+        runs.clear()
+        given.gain, given.inner.bias, given.unread = gain, new.whole(4), step
+        assert_same(fast(x, given), x * gain + given.inner.bias)
+    assert not runs

@@ -32,6 +32,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    is_fake,
     unset_fake_temporarily,
 )
 from torch.autograd import forward_ad
@@ -52,6 +53,7 @@ __all__ = [
     "OpOverload",
     "compile_lock",
     "disable_proxy_modes_tracing",
+    "is_fake",
     "pytree",
     "suggest_memory_format",
     "sympy_functions",
@@ -274,6 +276,16 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd = torch._C._autograd
+    with ExitStack() as stack:
+        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def indexing_under_vmap() -> Any:
     """Lets a batched tensor without axes be an index, as FlexAttention does."""
     return TransformGetItemToIndex()
@@ -283,6 +295,11 @@ def indexing_under_vmap() -> Any:
 
 UnsupportedByDynamo = Unsupported
 DependsOnData = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
+
+
+def is_about_a_real_tensor(error: AssertionError) -> bool:
+    """Which an operator was given among fake ones."""
+    return "convert all Tensors to FakeTensors" in str(error)
 
 
 def global_state_check() -> Callable[[], bool]:
