@@ -331,11 +331,11 @@ def test_arguments_that_only_compare_equal_have_their_own_traces(new, values):
 
 
 def test_the_attributes_that_are_read_of_an_argument_are_read_anew(new):
-    fast, runs = counting_traces(lambda x, given: x * given.gain + given.inner.bias)
-    x, given = new.whole(4), Plain()
-    given.inner = Plain()
+    fast, runs = counting_traces(lambda x, given: x * given.gain + given.frozen.gain.bias)
+    x, given, inner = new.whole(4), Plain(), Plain()
+    given.frozen = Frozen(inner)
     for step, gain in enumerate((2, 3, 2)):
         runs.clear()
-        given.gain, given.inner.bias, given.unread = gain, new.whole(4), step
-        assert_same(fast(x, given), x * gain + given.inner.bias)
+        given.gain, inner.bias, given.unread = gain, new.whole(4), step
+        assert_same(fast(x, given), x * gain + inner.bias)
     assert not runs

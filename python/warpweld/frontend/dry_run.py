@@ -241,11 +241,15 @@ class _DryRun(Substitution):
     def _watch(self, value: Any) -> None:
         """An object that is an argument, or that is read from one."""
         kind = type(value)
-        if id(value) not in self._watched and _has_attributes_to_guard(kind):
-            self._watched[id(value)] = Attributes(value), Attributes(value).copy()
-            if kind not in self._patched:
-                self._patched.add(kind)
-                self._patches.enter_context(_reporting_reads(kind, self._note_read))
+        if id(value) in self._watched or not _has_attributes_to_guard(kind):
+            return
+        self._watched[id(value)] = Attributes(value), (contents := Attributes(value).copy())
+        if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
+            for each in pytree.tree_leaves(contents):  # Only what it holds can change.
+                self._watch(each)
+        elif kind not in self._patched:
+            self._patched.add(kind)
+            self._patches.enter_context(_reporting_reads(kind, self._note_read))
 
     def _note_read(self, owner: Any, name: str, value: Any) -> None:
         attributes, before = self._watched.get(id(owner), (None, {}))
@@ -276,9 +280,8 @@ class _DryRun(Substitution):
 
 
 def _has_attributes_to_guard(kind: type) -> bool:
-    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_special = issubclass(kind, Tensor | nn.Module | type | enum.Enum | tuple | list | dict)
-    return is_users(kind) and not is_frozen and not is_special and not kind.__flags__ & _IMMUTABLE_TYPE
+    return is_users(kind) and not is_special and not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def _is_cached_property(change: Change) -> bool:
