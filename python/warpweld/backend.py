@@ -23,6 +23,10 @@ def compile_graph(
         chosen = Options.parse(options, mode)
         if reason := placement.reason_for_aten(compat.example_tensors(module)):
             return placement.in_aten(module, reason, chosen)
+        if compat.would_drop_a_scalar_update(module):
+            return placement.in_aten(
+                module, "PyTorch would lose its update of a float64 scalar on the CPU", chosen
+            )
         if any(isinstance(each, list | tuple | dict) for each in example_inputs):
             return compile_with_lists(module, example_inputs, chosen)
         return compile_module(module, example_inputs, chosen)

@@ -10,16 +10,24 @@ namespace ww {
 
 // Integers wrap.
 template <class T>
+__device__ __forceinline__ T wrapped(Unsigned<T> bits) {
+  if constexpr (same<T, i16>)
+    return T(opaque(bits));
+  else
+    return T(bits);
+}
+
+template <class T>
 __device__ __forceinline__ T add(T a, T b) {
   if constexpr (is_float<T>)
     return a + b;
   else
-    return T(Unsigned<T>(a) + Unsigned<T>(b));
+    return wrapped<T>(Unsigned<T>(a) + Unsigned<T>(b));
 }
 
 template <class T>
 __device__ __forceinline__ T sub(T a, T b) {
-  return T(Unsigned<T>(a) - Unsigned<T>(b));
+  return wrapped<T>(Unsigned<T>(a) - Unsigned<T>(b));
 }
 
 template <class T>
@@ -27,7 +35,7 @@ __device__ __forceinline__ T mul(T a, T b) {
   if constexpr (is_float<T>)
     return a * b;
   else
-    return T(Unsigned<T>(a) * Unsigned<T>(b));
+    return wrapped<T>(Unsigned<T>(a) * Unsigned<T>(b));
 }
 
 template <class T>

@@ -93,17 +93,6 @@ __device__ __forceinline__ Pack<T, N> pack(const Wide<T> (&values)[N]) {
   return packed;
 }
 
-// Adds a zero that the compiler cannot see, since grids have one axis.
-//
-// Integer selections need it. ptxas 13.0 fuses them with what follows, and a kernel for sm_90 in which it had
-// folded `min(max(x, 0), 8) == 8` into one instruction gave wrong results.
-template <class T>
-__device__ __forceinline__ T opaque(T value) {
-  u32 bits = value;
-  asm("add.u32 %0, %0, %1;" : "+r"(bits) : "r"(blockIdx.y));
-  return T(bits);
-}
-
 // Without this between two passes over a pack, ptxas keeps the first pass's float32 values alive, and spills.
 template <class T, int N>
 __device__ __forceinline__ void keep_packed(Pack<T, N>& held) {

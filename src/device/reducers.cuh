@@ -67,12 +67,21 @@ struct Multiplying {
   static __device__ __forceinline__ auto apply(auto a, auto b) { return mul(a, b); }
 };
 
+// A running maximum of integers is a chain that ptxas would fuse: see `opaque`.
+template <class T>
+__device__ __forceinline__ T unfused(T extreme) {
+  if constexpr (is_float<T> || same<T, bool> || sizeof(T) == 8)
+    return extreme;
+  else
+    return opaque(extreme);
+}
+
 struct Greatest {
   template <class T>
   static __device__ __forceinline__ T neutral() {
     return least<T>();
   }
-  static __device__ __forceinline__ auto apply(auto a, auto b) { return maximum(a, b); }
+  static __device__ __forceinline__ auto apply(auto a, auto b) { return unfused(maximum(a, b)); }
   static __device__ __forceinline__ bool beats(auto a, auto b) { return !(a <= b) && b == b; }
   static __device__ __forceinline__ bool is_better(auto a, auto b) { return a > b; }
 };
@@ -82,7 +91,7 @@ struct Least {
   static __device__ __forceinline__ T neutral() {
     return greatest<T>();
   }
-  static __device__ __forceinline__ auto apply(auto a, auto b) { return minimum(a, b); }
+  static __device__ __forceinline__ auto apply(auto a, auto b) { return unfused(minimum(a, b)); }
   static __device__ __forceinline__ bool beats(auto a, auto b) { return !(a >= b) && b == b; }
   static __device__ __forceinline__ bool is_better(auto a, auto b) { return a < b; }
 };

@@ -56,6 +56,19 @@ __device__ __forceinline__ To copy_bits(const From& from) {
   return to;
 }
 
+// Adds a zero that the compiler cannot see, since grids have one axis. It keeps ptxas 13.0 from fusing an
+// integer with its user, which goes wrong for sm_90 in three ways:
+//
+//   min(max(x, 0), 8) == 8   is folded into one instruction with another meaning
+//   max(max(a, -b), c)       loses the minus
+//   int(short(-x))           does not wrap
+template <class T>
+__device__ __forceinline__ T opaque(T value) {
+  u32 bits = value;
+  asm("add.u32 %0, %0, %1;" : "+r"(bits) : "r"(blockIdx.y));
+  return T(bits);
+}
+
 template <class T>
 __device__ __forceinline__ T infinity() {
   return T(__int_as_float(0x7f800000));

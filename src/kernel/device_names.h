@@ -7,6 +7,7 @@ namespace warpweld::cuh {
 
 inline constexpr DeviceName widen{"types.cuh", "widen"};
 inline constexpr DeviceName narrow{"types.cuh", "narrow"};
+inline constexpr DeviceName opaque{"types.cuh", "opaque"};
 
 inline constexpr DeviceName checked{"index.cuh", "checked"};
 
@@ -18,7 +19,6 @@ inline constexpr DeviceName store{"pack.cuh", "store"};
 inline constexpr DeviceName all_lanes{"pack.cuh", "all_lanes"};
 inline constexpr DeviceName lanes_between{"pack.cuh", "lanes_between"};
 inline constexpr DeviceName keep_packed{"pack.cuh", "keep_packed"};
-inline constexpr DeviceName opaque{"pack.cuh", "opaque"};
 
 inline constexpr DeviceName vector_commit{"async_copy.cuh", "vector_commit"};
 inline constexpr DeviceName vector_wait{"async_copy.cuh", "vector_wait"};

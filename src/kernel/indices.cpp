@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/expr_parts.h"
 #include "kernel/builder.h"
+#include "kernel/device_names.h"
 
 namespace warpweld {
 namespace {
@@ -132,9 +133,17 @@ Value KernelBuilder::integer(const AtomPtr& atom, DType dtype) {
     case AtomKind::FloorDiv:
     case AtomKind::Mod: return division(*atom, dtype);
     case AtomKind::Min:
-      return apply(ScalarOp::Minimum, dtype, {integer(atom->left, dtype), integer(atom->right, dtype)});
-    case AtomKind::Max:
-      return apply(ScalarOp::Maximum, dtype, {integer(atom->left, dtype), integer(atom->right, dtype)});
+    case AtomKind::Max: {
+      // ptxas would fuse two of a kind: see `opaque`.
+      const auto operand = [&](const Expr& e) {
+        const Atom* inner = e.as_atom();
+        const bool is_chained =
+            inner != nullptr && inner->kind == atom->kind && !inner->on_host && dtype == DType::Int32;
+        return is_chained ? function(cuh::opaque)({integer(e, dtype)}) : integer(e, dtype);
+      };
+      return apply(atom->kind == AtomKind::Min ? ScalarOp::Minimum : ScalarOp::Maximum, dtype,
+                   {operand(atom->left), operand(atom->right)});
+    }
     default: return word(type_of(dtype))({comparison(atom->left, dtype)});
   }
 }

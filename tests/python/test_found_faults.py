@@ -259,3 +259,20 @@ def test_the_gradient_of_running_products_takes_a_few_scans_with_or_without_zero
         return x
 
     check_calls(lambda x: x.cumprod(1), [(rows(40),), (rows(61),)], dynamic=True, backward=True, launches=10)
+
+
+def test_an_update_of_a_float64_scalar_on_the_cpu(new):
+    def fn(x, total):
+        total.add_(2)
+        return x + total
+
+    with pytest.warns(warpweld.Notice, match="float64 scalar"):
+        check(fn, new.whole(5), torch.tensor(1.0, dtype=F64), launches=0, fallbacks=None)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", [torch.int16, I32], ids=name_of)
+def test_an_opaque_addition_follows_each_maximum_of_integers(new, dtype):
+    """ptxas would fuse two maxima, and lose a minus."""
+    (kernel,) = kernels_of(lambda x: (-x).amax(1), new.whole(64, 32, dtype=dtype))
+    assert kernel.ptx.count("add.u32") >= kernel.ptx.count("max.s") > 0

@@ -1,10 +1,13 @@
 """What the emulator cannot show: streams, CUDA graphs, and tensors that fill the GPU."""
 
+import functools
+
 import pytest
 import torch
 
 import samples
-from harness import BF16, I8, assert_same, check_every_plan, compile, counted
+import warpweld
+from harness import BF16, I8, INTEGERS, assert_same, check, check_every_plan, compile, counted, name_of
 
 pytestmark = pytest.mark.gpu
 
@@ -70,6 +73,44 @@ def test_kernels_follow_earlier_work_on_the_current_stream(new):
         result = fast(x.fill_(41))
     torch.cuda.synchronize()
     assert result.eq(42).all()
+
+
+INTEGER_PRODUCERS = {
+    "negated": lambda x, y: -x,
+    "times_minus_one": lambda x, y: x * -1,
+    "inverted": lambda x, y: ~x,
+    "inverted_plus_one": lambda x, y: ~x + 1,
+    "absolute": lambda x, y: x.abs(),
+    "difference": lambda x, y: x - y,
+    "negated_sum": lambda x, y: -(x + y),
+    "negated_maximum": lambda x, y: -torch.maximum(x, y),
+    "clamped": lambda x, y: (-x).clamp(0, 8),
+    "shifted": lambda x, y: -x >> 1,
+    "chosen": lambda x, y: torch.where(y > 0, -x, y),
+    "divided": lambda x, y: x // 3 - x % 5,
+}
+INTEGER_USERS = [
+    lambda v, y: (v.amax(1), v.amin(1)),
+    lambda v, y: v.amax(0),
+    lambda v, y: (v.argmax(1), v.argmin(1)),
+    lambda v, y: v.cummax(1),
+    lambda v, y: (v.sum(1), v.long(), v.float()),
+    lambda v, y: (v == y, v < y, v == 8),
+    lambda v, y: (y.maximum(v).maximum(y.flip(1)), y.minimum(v).minimum(y.flip(1))),
+]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=name_of)
+@pytest.mark.parametrize("producer", INTEGER_PRODUCERS.values(), ids=INTEGER_PRODUCERS)
+def test_integer_instructions_that_the_assembler_may_fuse(new, producer, dtype):
+    """The emulator runs PTX, and so cannot see what ptxas makes of it."""
+    limits = torch.iinfo(dtype)
+    x, y = (new.integers(max(limits.min, -100), 100, 64, 32, dtype=dtype) for _ in range(2))
+    x[1, 3] = x[2, 4] = y[2, 4] = limits.min
+    x[3, 5] = y[4, 6] = limits.max
+    for user in INTEGER_USERS:
+        fn = functools.partial(lambda user, x, y: user(producer(x, y), y), user)
+        check(fn, x, y, compiled=warpweld.jit(fn), exact=True)
 
 
 def test_more_than_four_billion_elements(new):

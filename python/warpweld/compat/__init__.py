@@ -99,6 +99,13 @@ def example_tensors(module: fx.GraphModule) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
+def would_drop_a_scalar_update(module: fx.GraphModule) -> bool:
+    """Dynamo takes a float64 of no axes on the CPU for a number. AOTAutograd then makes it trace again, and it removes
+    every unused node with that value, even one that writes to it."""
+    unused = (node for node in module.graph.nodes if node.op.startswith("call") and not node.users)
+    return any(isinstance(getattr(value_of(node), "item_memo", None), torch.SymFloat) for node in unused)
+
+
 def expression_of(number: Any) -> Any:
     """The sympy expression of a symbolic number, or a plain number as it is."""
     if not isinstance(number, SYMBOLIC_NUMBERS):
