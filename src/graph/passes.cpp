@@ -17,6 +17,7 @@ struct Pass {
 
 constexpr Pass passes[] = {
     {"skip_trivial_combines", skip_trivial_combines},
+    {"unroll_short_reductions", unroll_short_reductions},
     {"simplify", simplify},
     {"merge_duplicates", merge_duplicates},  // After simplifying, which makes more nodes equal.
     {"pair_softmax_sums", pair_softmax_sums},

@@ -13,6 +13,7 @@ using Rule = std::function<NodeId(Graph& graph, Node node, NodeId old)>;
 Graph rewrite(const Graph& graph, const Rule& rule);
 
 Graph skip_trivial_combines(const Graph& graph);
+Graph unroll_short_reductions(const Graph& graph);
 Graph simplify(const Graph& graph);
 Graph merge_duplicates(const Graph& graph);
 Graph drop_dead_nodes(const Graph& graph);

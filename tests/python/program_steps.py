@@ -220,6 +220,13 @@ def reduce(p, x):
     p.add(reduction(p, x, axes_of(p, x), p.chance(0.5)))
 
 
+def reduce_pairs(p, x):
+    """Each of some points with each of the others."""
+    points = f"{x}[..., :{p.pick(2, 3, 8)}]"
+    if pairs := p.add(f"{points}[:40].unsqueeze(1) {p.pick('-', '+')} {points}[-33:]"):
+        p.add(reduction(p, pairs, (p[pairs].ndim - 1,), p.chance(0.5)))
+
+
 def reduce_and_spread(p, x):
     """Once or twice, as a norm or a softmax does."""
     axes = axes_of(p, x)
@@ -345,9 +352,9 @@ KINDS = {
     "transposes": (permute, reshape, cut, rearrange, pad, concatenate, assign, convert, update, *[combine] * 5),
     "reductions": (*MOVES, convert, *[combine, reduce, reduce_and_spread] * 4, *[reduce_both_ways] * 2),
     "long": (cut, rearrange, pad, convert, reduce, scan, scan, update, keep_statistic, *[combine, reduce_and_spread] * 3),
-    "rows": (cut, convert, concatenate, combine, update, *[reduce_both_ways] * 2, *[reshape_normalised_rows] * 7),
+    "rows": (cut, convert, reduce_pairs, concatenate, combine, update, *[reduce_both_ways] * 2, *[reshape_normalised_rows] * 7),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
     "updates": (*MOVES, scan, reduce, call_library, *[combine, reduce_and_spread, reduce_both_ways, keep_statistic, update] * 3),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),
-    "gradients": (*MOVES, pool, scan, scatter, reduce, reduce_and_spread, *[combine, normalise] * 4),
+    "gradients": (*MOVES, pool, scan, scatter, reduce, reduce_pairs, reduce_and_spread, *[combine, normalise] * 4),
 }  # fmt: skip

@@ -181,6 +181,16 @@ def test_a_loss_over_all_rows_reads_them_once(new):
     check(fn, x, y)
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, torch.prod, torch.amax], ids=["sum", "prod", "amax"])
+def test_distances_between_all_pairs_of_points_are_never_stored(new, reduce):
+    def nearest(a, b):
+        return reduce((a[:, None] - b).abs(), -1).min(1)
+
+    a, b = new.whole(40, 3), new.whole(300, 3)
+    assert sum(kernel.bytes_moved for kernel in kernels_of(nearest, a, b)) < 2 * (a.nbytes + b.nbytes)
+    check(nearest, a, b, exact=True, launches=1)
+
+
 def test_a_scan_follows_its_axis_through_a_permuted_layout(new):
     check(lambda x: x.t().reshape(-1).cumsum(0), new.whole(6, 70), exact=True)
     check(lambda x: x.flatten(1).cumsum(1), new.whole(2, 5, 5, 6).movedim(-1, 1), exact=True)
