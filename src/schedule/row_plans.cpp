@@ -102,8 +102,9 @@ class RowPlanner : TeamPlanner {
       const std::int64_t rows = power_of_two_below(std::min(room, rows_ / device_.multiprocessors));
       team.down = clamped(rows, std::max(64 / team.across, 1), block_threads / team.across);
       if (team.down * row_bytes + 1024 > device_.shared_bytes_per_block) continue;
+      const std::int64_t slots = facts_.bound(walk_along(segment_, sweeps_.geometry, team, facts_).slots());
       plans_.push_back({.team = team,
-                        .held = static_cast<int>(divide_up(length, std::int64_t{team.width} * team.across)),
+                        .held = static_cast<int>(divide_up(slots, team.across)),
                         .staged = clamped(rows / team.down, 1, 16)});
     }
   }

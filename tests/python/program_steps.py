@@ -235,6 +235,20 @@ def reduce_and_spread(p, x):
             x = p.add(f"{x} - {result}" + f".to({x}.dtype)" * p[x].is_floating_point())
 
 
+def spread_and_rearrange(p, x):
+    """Several inner axes are reduced, and the result lies otherwise than its data."""
+    axes = p.pick(tuple(range(p.random.randrange(p[x].ndim), p[x].ndim)), (0, *range(2, p[x].ndim)))
+    statistic = p.add(reduction(p, x, axes, True))
+    if y := statistic and p.add(f"{x} - {statistic}"):
+        p.add(
+            p.pick(
+                f"{y}.flip({axes_of(p, y)})",
+                f"{y}.transpose({axis_of(p, y)}, -1).contiguous()",
+                f"{y} + {p.partner(y)}",
+            )
+        )
+
+
 def reduce_both_ways(p, x):
     """Along rows and down columns, as the gradient of a norm does."""
     inner = p.random.randrange(1, max(p[x].ndim, 2))
@@ -353,6 +367,7 @@ KINDS = {
     "reductions": (*MOVES, convert, *[combine, reduce, reduce_and_spread] * 4, *[reduce_both_ways] * 2),
     "long": (cut, rearrange, pad, convert, reduce, scan, scan, update, keep_statistic, *[combine, reduce_and_spread] * 3),
     "rows": (cut, convert, reduce_pairs, concatenate, combine, update, *[reduce_both_ways] * 2, *[reshape_normalised_rows] * 7),
+    "blocks": (permute, cut, pad, convert, combine, update, reduce, scan, *[rearrange, spread_and_rearrange] * 4),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
     "updates": (*MOVES, scan, reduce, call_library, *[combine, reduce_and_spread, reduce_both_ways, keep_statistic, update] * 3),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),

@@ -69,7 +69,7 @@ class Call:
 class Program:
     def __init__(self, random, kind, dynamic):
         self.random, self.dynamic = random, dynamic
-        self.is_long, self.has_rows = kind == "long", kind == "rows"
+        self.kind, self.is_long = kind, kind == "long"
         self.exact, self.crosses = kind != "gradients", kind == "transposes"
         self.calls = [Call() for _ in range(2 if dynamic or self.chance(0.1) else 1)]
         self.parameters, self.names, self.lines = [], [], []
@@ -105,7 +105,12 @@ class Program:
             length = self.pick(*LONG_SIZES[3:], 65536)
             shape = [length, self.pick(*[n for n in (1, 2, 3, 4, 8, 12, 16, 33) if n * length <= 140_000])]
         self.random.shuffle(shape)
-        if self.has_rows:
+        if self.kind == "blocks":
+            shape = [
+                self.pick(33, 64, 96, 130),
+                *(self.pick(2, 2, 3, 4, 5, 6, 7, 8, 12) for _ in range(self.pick(2, 3))),
+            ]
+        if self.kind == "rows":
             shape = [*self.pick([], [5], [40], [2, 32], [3, 33], [3, 64]), self.pick(*SIDES[2:], 256, 520)]
         grown = {size: size + (size > 1) * self.pick(0, 1, 3, 8, size // 8) for size in sorted(set(shape))}
         return [shape, [grown[size] for size in shape] if self.dynamic else shape][: len(self.calls)]

@@ -15,7 +15,18 @@ from warpweld._testing import overrides
 
 # A program's kind follows from its seed, in these shares. Gradients take several times as long as the others.
 COMMON = ("moves", "reductions", "updates", "scans", "transposes")
-ROTATION = (*COMMON * 3, "long", "long", "rows", "rows", "updates", "overlaps", "gradients")
+ROTATION = (
+    *COMMON * 3,
+    "long",
+    "long",
+    "rows",
+    "rows",
+    "blocks",
+    "blocks",
+    "updates",
+    "overlaps",
+    "gradients",
+)
 
 
 @dataclass

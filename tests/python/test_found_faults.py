@@ -276,3 +276,11 @@ def test_an_opaque_addition_follows_each_maximum_of_integers(new, dtype):
     """ptxas would fuse two maxima, and lose a minus."""
     (kernel,) = kernels_of(lambda x: (-x).amax(1), new.whole(64, 32, dtype=dtype))
     assert kernel.ptx.count("add.u32") >= kernel.ptx.count("max.s") > 0
+
+
+def test_short_rows_whose_result_lies_in_shorter_pieces(new):
+    def fn(x):
+        return (x - x.sum((1, 2), keepdim=True)).flip(2)
+
+    kernels = check_every_plan(fn, new.whole(96, 24, 2), exact=True)
+    assert "staged" in kernels[0].plan

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/integers.h"
 #include "kernel/device_names.h"
 #include "schedule/emit/accumulator.h"
@@ -30,6 +31,9 @@ class TeamKernel {
         evaluator_(emitter_) {}
 
   KernelSource emit(std::string_view scheduler) && {
+    if (plan_.stream == 0 &&
+        !emitter_.facts.at_least((plan_.held + plan_.kept) * members_, layout_.along().slots()))
+      throw InternalError("a plan leaves out some of its data");
     emitter_.spares_l2 = plan_.stream > 0 && sweeps_.revisits_data();
     const bool is_cooperative = plan_.exchange == Exchange::Grid;
     const Expr blocks =
