@@ -147,8 +147,10 @@ std::optional<Pieces> choose_pieces(const Node& node, const Demand& demand,
   if (!pieces || has_many) return pieces;
   std::size_t others = 0;
   for (std::size_t k = 0; k < node.operands.size(); ++k) {
-    const std::int64_t elements = facts.hint(product(pieces->shape_of(k, node.shape)));
-    others += recipes[index_of(node.operands[k])].reduced_elements() == elements ? 0 : 1;
+    // Padding looks like a concatenation, but an amount that is dynamic may turn out to crop.
+    if (!provably_nonnegative(pieces->boundaries[k + 1] - pieces->boundaries[k])) return {};
+    const std::int64_t reduced = recipes[index_of(node.operands[k])].reduced_elements();
+    others += reduced > 0 && reduced == facts.hint(product(pieces->shape_of(k, node.shape))) ? 0 : 1;
   }
   return others <= 1 ? pieces : std::nullopt;
 }

@@ -9,7 +9,7 @@
 
 namespace warpweld {
 
-// Of a concatenation.
+// Of a concatenation, or of what is padded at its end.
 struct Pieces {
   int axis;
   std::vector<Expr> boundaries;  // From 0 to the extent.

@@ -284,3 +284,16 @@ def test_short_rows_whose_result_lies_in_shorter_pieces(new):
 
     kernels = check_every_plan(fn, new.whole(96, 24, 2), exact=True)
     assert "staged" in kernels[0].plan
+
+
+def test_dynamic_padding_of_a_norm_may_crop(new):
+    def fn(x):
+        return F.pad(F.layer_norm(x, x.shape[-1:]), (0, 48 - x.shape[1]))
+
+    check_calls(fn, [(new.normal(5, 40),), (new.normal(5, 56),)], dynamic=True, backward=True)
+
+
+def test_running_products_along_one_element_pass_their_gradient_on(new):
+    x = new.normal(3, 1)
+    x[0] = torch.inf
+    check(lambda x: (x * 2).cumprod(1), x, backward=True)

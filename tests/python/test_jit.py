@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -339,3 +340,48 @@ def test_the_attributes_that_are_read_of_an_argument_are_read_anew(new):
         given.gain, inner.bias, given.unread = gain, new.whole(4), step
         assert_same(fast(x, given), x * gain + inner.bias)
     assert not runs
+
+
+def test_a_call_reads_what_another_kind_of_call_has_stored(new):
+    class Cached(nn.Module):
+        def forward(self, x, fills):
+            if fills:
+                self.cache = x * 2, x + 1
+                return -x
+            return x + self.cache[0] * self.cache[1]
+
+    fast, eager = warpweld.jit(Cached()), Cached()
+    with counted():
+        for fills in (True, False) * 3:
+            x = new.whole(3)
+            assert_same(fast(x, fills), eager(x, fills))
+
+
+def test_a_captured_tensor_may_be_replaced(new):
+    scale = kept = new.whole(3)
+    bound = functools.partial(torch.add, other=kept)
+
+    def fn(x):
+        return bound(x * scale)
+
+    fast, x = warpweld.jit(fn), new.whole(3)
+    with counted():
+        for _ in range(3):
+            assert_same(fast(x), fn(x))
+            scale = new.whole(3)
+
+
+def test_an_argument_may_refer_to_itself(new):
+    class Node:
+        def __init__(self):
+            self.factor, self.ring = 2, [self]
+
+        def __eq__(self, other):
+            return self.factor == other.factor
+
+        def __hash__(self):
+            return self.factor
+
+    x = new.whole(3)
+    with counted():
+        assert_same(warpweld.jit(lambda x, node: x * node.factor)(x, Node()), x * 2)

@@ -25,6 +25,7 @@ class Captures:
         self.flagged: dict[nn.Module, None] = {}  # Those, and any other whose `training` is read.
         # What may be replaced: parameters, buffers, and the attributes that are read of an argument.
         self.slots: list[tuple[Any, str]] = []
+        self.homes: list[tuple[Any, Any]] = []  # Where other tensors were found. These get no stand-ins.
         self.loose: list[Tensor] = []
 
     def add_module(self, module: nn.Module) -> None:
@@ -36,11 +37,17 @@ class Captures:
         if not any(owner is known and name == known_name for known, known_name in self.slots):
             self.slots.append((owner, name))
 
+    def add_home(self, owner: Any, name: Any) -> None:
+        if not any(owner is known and name == known_name for known, known_name in self.homes):
+            self.homes.append((owner, name))
+
     def current(self) -> list[Any]:
+        if not (places := self.slots + self.homes if self.homes else self.slots):
+            return self.loose
         try:
-            return [*self.loose, *[owner[name] for owner, name in self.slots]] if self.slots else self.loose
+            return [*self.loose, *[owner[name] for owner, name in places]]
         except KeyError:
-            return [*self.loose, *[owner.copy().get(name, KeyError) for owner, name in self.slots]]
+            return [*self.loose, *[owner.copy().get(name, KeyError) for owner, name in places]]
 
     def training(self) -> list[bool]:
         return [module.training for module in self.flagged] if self.flagged else []
@@ -64,7 +71,7 @@ class Substitution(TorchFunctionMode):
         """The arguments hold stand-ins already."""
         with explaining_errors(), compat.as_compiling(), ExitStack() as stack:
             # An autograd.Function is passed its arguments behind this mode's back.
-            held = captures.current()[len(captures.loose) :]
+            held = captures.current()[len(captures.loose) :][: len(captures.slots)]
             for (owner, name), tensor in zip(captures.slots, held, strict=True):
                 if isinstance(tensor, Tensor):
                     stack.callback(owner.__setitem__, name, tensor)

@@ -211,7 +211,15 @@ class _DryRun(Substitution):
             else:
                 captures.add_slot(attributes.fastest(identity[1]), identity[1])
         known = {id(each) for each in pytree.tree_leaves(captures.current())}
-        captures.loose += [tensor for tensor in self._found.values() if id(tensor) not in known]
+        for tensor in (each for each in self._found.values() if id(each) not in known):
+            homes = [
+                place for place in self._state.homes.get(id(tensor), ()) if place.identity not in changed
+            ]
+            for place in homes:
+                captures.add_home(place.container, place.key)
+            # The function may have it from elsewhere too. If a home then gets another, the two no longer alias.
+            if tensor.is_leaf or not homes:
+                captures.loose.append(tensor)
 
     def _check_results(self, result: Any) -> None:
         leaves = pytree.tree_leaves((result, [change.new for change in self.stores]))

@@ -136,22 +136,25 @@ def _with_routes_to(stores: Sequence[Place], check: Callable[[], bool]) -> Calla
     return lambda: check() and all(place.get() is held for place, held in steps.items())
 
 
-def _exactly(value: Any) -> Any:
+def _exactly(value: Any, outer: tuple[int, ...] = ()) -> Any:
     """Tells apart what compares equal and computes differently: 2 and 2.0, or 0.0 and -0.0, however deep they lie."""
     if isinstance(value, Tensor) or compares_by_identity(value):
         return id(value)
     if isinstance(value, float | complex | numpy.generic | range | Decimal):
         return type(value), repr(value)
+    if id(value) in outer:
+        return outer.index(id(value))
+    inner = functools.partial(_exactly, outer=(*outer, id(value)))
     if isinstance(value, slice):
-        return _exactly((value.start, value.stop, value.step))
+        return inner((value.start, value.stop, value.step))
     if isinstance(value, dict):
-        return _exactly(tuple(value.items()))
+        return inner(tuple(value.items()))
     if isinstance(value, tuple | list | frozenset):
-        return type(value), [_exactly(each) for each in value]
+        return type(value), [inner(each) for each in value]
     if is_dataclass(value):
-        return type(value), [_exactly(getattr(value, field.name, None)) for field in fields(value)]
+        return type(value), [inner(getattr(value, field.name, None)) for field in fields(value)]
     if attributes := Attributes(value).copy():
-        return type(value), _exactly(attributes)
+        return type(value), inner(attributes)
     return type(value), value if isinstance(value, Hashable) else id(value)
 
 

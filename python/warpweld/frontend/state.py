@@ -73,7 +73,10 @@ class Attributes:
         return self if isinstance(self.owner, type) or name in self._slots() else self._dictionary()
 
     def __getitem__(self, name: str) -> Any:
-        return self.copy()[name]
+        try:
+            return self.owner.cell_contents if type(self.owner) is CellType else self.copy()[name]
+        except ValueError:  # The cell is empty.
+            raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         (type if isinstance(self.owner, type) else object).__setattr__(self.owner, name, value)
@@ -157,6 +160,11 @@ def _contents(live: Any) -> Any:
     return dict(dict.items(live)) if isinstance(live, dict) else list(live)
 
 
+def _only_tensors(value: Any) -> list[Any]:
+    items = [*value] if type(value) in (tuple, list) else [value]
+    return items if all(issubclass(type(each), Tensor) for each in items) else []
+
+
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return set(code.co_names).union(*inner)
@@ -167,6 +175,9 @@ class Snapshot:
 
     def __init__(self, enters: Callable[[Any], bool] = lambda value: True) -> None:
         self.tensors: list[Tensor] = []
+        self.homes: dict[
+            int, list[Place]
+        ] = {}  # By a tensor's id: where it lies alone, or in a tuple or list of tensors.
         self._enters = enters
         self._holders: dict[int, Holder] = {}
         self._seen: dict[int, Any] = {}
@@ -242,6 +253,8 @@ class Snapshot:
         for key in items if only is None else sorted(only & items.keys()):
             if not issubclass(type(value := items[key]), ATOMS):
                 place = holder.place(key)
+                for tensor in _only_tensors(value) if isinstance(holder.before, dict) else ():
+                    self.homes.setdefault(id(tensor), []).append(place)
                 step = () if isinstance(holder.live, set) else ((place, value),)
                 self._pending.append((value, place.name if only is None else str(key), holder.route + step))
 

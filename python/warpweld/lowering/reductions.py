@@ -209,7 +209,7 @@ def cumprod_backward(grad: torch.Tensor, x: torch.Tensor, dim: int, y: torch.Ten
     """
     if torch.is_grad_enabled() or not is_float(y.dtype):  # The gradient of this rule is wrong at zeros.
         return NotImplemented
-    if x.ndim == 0 or is_known_empty(x):
+    if x.ndim == 0 or is_known_empty(x) or x.shape[dim] == 1:
         return grad
     factors = x.to(math_dtype(y.dtype))
     is_zero = factors == 0
