@@ -143,7 +143,7 @@ std::optional<Pieces> as_pieces(const Node& node) {
 std::optional<Pieces> choose_pieces(const Node& node, const Demand& demand,
                                     const std::vector<Recipe>& recipes, const Facts& facts) {
   const bool has_many = node.operands.size() > most_inlined_pieces;
-  const std::optional<Pieces> pieces = has_many || demand.home ? as_pieces(node) : std::nullopt;
+  std::optional<Pieces> pieces = has_many || demand.home ? as_pieces(node) : std::nullopt;
   if (!pieces || has_many) return pieces;
   std::size_t others = 0;
   for (std::size_t k = 0; k < node.operands.size(); ++k) {

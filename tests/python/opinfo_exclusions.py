@@ -61,6 +61,7 @@ EXCLUSIONS = [
         "is torch.int64 .* expected torch.bool",
     ),
     Exclusion("eager keeps 1/6 in float32", "nn.functional.hardsigmoid", "float64"),
+    Exclusion("eager keeps 1/6 in float32", "nn.functional.hardswish", "float64 cuda"),
     Exclusion(
         "the contents are undefined",
         "torch.ops.aten._(flash|efficient)_attention_forward",
