@@ -19,6 +19,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(warnings -Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/bound_jobs.cmake)
+include(cmake/quick.cmake)
 
 # Generates `function`.cpp, which defines a function of that name that returns the text of the folder's files.
 function(embed function folder pattern)
@@ -51,7 +52,9 @@ target_include_directories(warpweld PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_compile_options(warpweld PRIVATE ${warnings} -ffp-contract=off)
 target_link_libraries(warpweld PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 # The emulator sets rounding modes, and is too slow in any build unless its loops over lanes vectorise.
-set_source_files_properties(${emulator_sources} PROPERTIES COMPILE_OPTIONS "-O3;-frounding-math;-fno-math-errno;-fno-trapping-math")
+set_source_files_properties(${emulator_sources} PROPERTIES COMPILE_OPTIONS "-O3;-frounding-math;-fno-math-errno;-fno-trapping-math"
+                                                           SKIP_PRECOMPILE_HEADERS ON)
+precompile_headers(warpweld)
 
 if(WARPWELD_SANITIZE)
   include(cmake/sanitizers.cmake)
@@ -65,6 +68,7 @@ if(WARPWELD_PYTHON AND binding_sources)
   nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_compile_options(_core PRIVATE ${warnings})
   target_link_libraries(_core PRIVATE warpweld)
+  precompile_headers(_core <nanobind/nanobind.h>)
   install(TARGETS _core LIBRARY DESTINATION warpweld COMPONENT python EXCLUDE_FROM_ALL)
 endif()
 

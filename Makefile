@@ -4,6 +4,8 @@ PYTHON ?= python3
 # A test worker or a clang-tidy takes up to 2 GiB. cmake/bound_jobs.cmake bounds the compilers likewise.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/^MemAvailable/ { n = int($$2 / 2097152); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 PYTEST_FLAGS ?=
+# For `make quick`: pytest's arguments, such as a file and -k WORD.
+TESTS ?=
 # For the sanitizers and the fuzzers: release 16 or newer.
 CLANG ?= clang++
 FUZZ_SECONDS ?= 300
@@ -23,12 +25,17 @@ CTEST = LD_LIBRARY_PATH="$$(dirname "$$(find -H "$$PWD/.venv" -name 'libnvrtc.so
 CONFIGURE_SANITIZED = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=$(CLANG) \
   -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED='-O1 -g1' -DWARPWELD_TESTS=ON -DWARPWELD_FETCH_GOOGLETEST=ON
 
-.PHONY: run test test-cpp test-python test-packages test-planted sanitize sanitize-address sanitize-thread fuzz
+.PHONY: run quick test test-cpp test-python test-packages test-planted sanitize sanitize-address sanitize-thread fuzz
 .PHONY: lint format codegen-diff lock clean test-programs
 .NOTPARALLEL:
 
 run: .venv/.warpweld
 	$(BIN)/python examples/quickstart.py
+
+# Entries of both caches are keyed by all that made them, so they can outlive an edit.
+quick: .venv/.warpweld-quick
+	WARPWELD_CACHE_DIR=$(CURDIR)/build/cache/kernels TORCHINDUCTOR_CACHE_DIR=$(CURDIR)/build/cache/traces \
+	  $(BIN)/python -m pytest -q $(TESTS)
 
 test: test-cpp test-python
 
@@ -91,10 +98,14 @@ clean:
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps -r requirements.lock
 	touch $@
 
-.venv/.warpweld: .venv/.packages $(CORE_SOURCES)
+# The environment holds one of the two builds at a time.
+.venv/.warpweld: BUILD_SETTINGS := --config-settings build-dir=$(BUILD)
+.venv/.warpweld-quick: BUILD_SETTINGS := --config-settings build-dir=build/quick --config-settings cmake.build-type=Quick \
+  --config-settings install.strip=false
+.venv/.warpweld .venv/.warpweld-quick: .venv/.packages $(CORE_SOURCES)
 	@echo "Compiling warpweld. The first time takes a few minutes."
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation \
-	  --config-settings build-dir=$(BUILD) --editable .
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation $(BUILD_SETTINGS) --editable .
+	rm -f .venv/.warpweld .venv/.warpweld-quick
 	touch $@
 
 # In the module's build folder, so that the library is compiled once for both.
