@@ -21,7 +21,19 @@ from attention_harness import (
     relative_error,
     results_and_gradients,
 )
-from harness import ARCHITECTURES, BF16, F16, F32, check, compile, counted, name_of, twins
+from harness import (
+    ARCHITECTURES,
+    BF16,
+    F16,
+    F32,
+    F64,
+    check,
+    check_calls,
+    compile,
+    counted,
+    name_of,
+    twins,
+)
 from warpweld import compat
 from warpweld._testing import overrides
 
@@ -485,3 +497,58 @@ def test_a_cache_that_grows_compiles_a_few_kernels(new):
 def test_function_transforms_keep_pytorchs_attention(new):
     args = [new.normal(3, 1, 2, 20, 16, dtype=F16) for _ in range(3)]
     check(torch.vmap(F.scaled_dot_product_attention), *args, tolerance=2e-2, launches=None, fallbacks=None)
+
+
+def test_attention_fully_masked_rows(new):
+    """A query that may see no key, or none in the first tile, gives NaN."""
+
+    def fn(q, k, v, visible):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible)
+
+    def arguments(dtype):
+        visible = new.integers(0, 4, 2, 1, 20, 150) > 0
+        visible[0, :, 3] = visible[1, :, 15:] = visible[0, :, 7, :140] = False
+        return *(new.normal(2, 2, length, 32, dtype=dtype) for length in (20, 150, 150)), visible
+
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN does not give such a query zeros.
+        check_calls(fn, [arguments(F16), arguments(BF16)])
+
+
+def test_attention_grouped_heads_odd_sizes(new):
+    """A group count or head size that is no power of two picks the wrong keys or the wrong scale."""
+
+    def fn(q, k, v):
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    def arguments(queries, heads, shared_heads, size):
+        k, v = (new.normal(2, 75, shared_heads, size, dtype=F16) for _ in range(2))
+        return new.normal(2, queries, heads, size, dtype=F16), k, v
+
+    # On a GPU, eager's result for an odd head size is a slice of a padded one.
+    calls = [arguments(1, 6, 2, 64), arguments(9, 10, 2, 40), arguments(5, 7, 1, 19)]
+    check_calls(fn, calls, dynamic=False, strides=False)
+
+
+def test_attention_causal_unequal_lengths(new):
+    """A causal mask is anchored at the wrong corner when queries and keys differ in number."""
+
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def arguments(queries, keys):
+        return tuple(new.normal(1, 2, length, 32, dtype=F16) for length in (queries, keys, keys))
+
+    check_calls(
+        fn, [arguments(35, 140), arguments(140, 35), arguments(65, 65)], backward=True, tolerance=2e-2
+    )
+
+
+@pytest.mark.emulator
+def test_attention_in_float64_trains_on_a_cpu(new):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask).transpose(1, 2).view(2, 3, 32)
+
+    keys = [new.normal(2, 4, 6, 8, dtype=F64) for _ in range(2)]
+    mask = new.of([[1, 0, 1, 1, 0, 1], [0] * 6, [1] * 6], torch.bool)
+    check(fn, new.normal(2, 3, 4, 8, dtype=F64), *keys, mask, backward=True)

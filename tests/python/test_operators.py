@@ -6,7 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import BF16, BOOL, F16, F32, F64, FLOATS, I8, I32, I64, INTEGERS, U8, check, check_calls, name_of
+from harness import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTEGERS,
+    U8,
+    check,
+    check_calls,
+    name_of,
+)
 
 ALL = (*FLOATS, *INTEGERS, BOOL)
 SPECIAL = [
@@ -435,3 +450,33 @@ def test_two_inputs_swap(new):
 )
 def test_an_input_is_replaced_by_a_function_of_its_other_elements(new, update):
     check(lambda x: x.copy_(update(x).clone()), new.whole(96, 96), exact=True)
+
+
+def test_cross_entropy_ignore_index(new):
+    """An ignored target is used as an index, counted in the mean or given a gradient."""
+
+    def fn(logits, target):
+        in_range = F.cross_entropy(logits, target.clamp(min=0), ignore_index=0, reduction="sum")
+        return F.cross_entropy(logits, target), F.cross_entropy(logits, target, reduction="none"), in_range
+
+    def arguments(ignore_every):
+        target = new.integers(0, 203, 30)
+        target[::ignore_every] = -100
+        return new.normal(30, 203), target
+
+    check_calls(fn, [arguments(3), arguments(29), arguments(1)], backward=True)
+
+
+def test_the_gradient_of_running_products_takes_a_few_scans_with_or_without_zeros(new):
+    def rows(length):
+        x = 1 + new.normal(5, length) / 8
+        x[1, 0] = x[2, -1] = x[3, 4] = x[3, 9] = x[4, 5] = x[4, 6] = 0
+        return x
+
+    check_calls(lambda x: x.cumprod(1), [(rows(40),), (rows(61),)], dynamic=True, backward=True, launches=10)
+
+
+def test_running_products_along_one_element_pass_their_gradient_on(new):
+    x = new.normal(3, 1)
+    x[0] = torch.inf
+    check(lambda x: (x * 2).cumprod(1), x, backward=True)

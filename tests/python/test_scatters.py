@@ -131,3 +131,26 @@ def test_the_gradient_of_two_choices_from_one_row(new):
         return log_shares.gather(0, first) - 2 * log_shares.gather(0, second)
 
     check(fn, new.normal(3, 20), new.integers(0, 3, 1, 20), new.integers(0, 3, 1, 20), backward=True)
+
+
+def test_duplicate_scatter_indices(new):
+    """Updates to the same element are lost, or idle threads add updates of their own."""
+
+    def fn(base, index, updates):
+        spread = index[:, None].expand_as(updates)
+        return (
+            base.index_add(0, index, updates + 1),
+            base.scatter_add(0, spread, updates.cos()),
+            base.index_put((index,), updates, accumulate=True),
+            base.long().index_add(0, index, torch.ones_like(spread)),
+        )
+
+    def arguments(bins, count, width):
+        return new.normal(bins, width), new.integers(0, bins, count), new.normal(count, width) + 1
+
+    check_calls(fn, [arguments(11, 700, 5), arguments(1, 37, 1), arguments(90, 50, 33)])
+
+
+def test_the_gradient_of_a_filling_value_counts_each_position_once(new):
+    arguments = new.normal(4, 5), new.of([0, 2, 2, 4], I64), new.normal()
+    check(lambda x, index, value: x.index_fill(1, index, value), *arguments, backward=True)

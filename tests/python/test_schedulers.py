@@ -6,7 +6,18 @@ import torch.nn.functional as F
 
 import samples
 import warpweld
-from harness import ARCHITECTURES, BF16, F16, check, check_calls, check_every_plan, kernels_of, name_of
+from harness import (
+    ARCHITECTURES,
+    BF16,
+    F16,
+    F64,
+    I32,
+    check,
+    check_calls,
+    check_every_plan,
+    kernels_of,
+    name_of,
+)
 from samples import SAMPLES
 from warpweld._testing import overrides
 
@@ -269,3 +280,76 @@ def test_a_large_norm_that_spills_still_uses_the_whole_gpu():
     weight = torch.empty(shape[1], dtype=BF16, device="meta")
     report = warpweld.explain(fn, x, x.clone(), weight, weight.clone(), backward=True)
     assert all(kernel.blocks >= 100 for kernel in report.kernels if kernel.bytes_moved > x.nbytes)
+
+
+def test_cumsum_across_blocks(new):
+    """A scan with a fused producer loses its carry between blocks or counts in too narrow a type."""
+
+    def fn(x, bias):
+        return (x + bias).cumsum(1), (x > 0).cumsum(1), x.cumsum(2)
+
+    shapes = ((2, 259, 24), (1, 20011, 1), (3, 2, 1100))
+    check_calls(fn, [(new.normal(*shape), new.normal(shape[2])) for shape in shapes])
+
+
+def test_stacked_norms_backward(new):
+    """Row and column reductions fused in a norm's backward leave part of a gradient unwritten."""
+
+    def fn(x, table):
+        weight, bias, gain, shift = table.unbind(0)
+        hidden = x + F.layer_norm(x, x.shape[-1:], weight, bias)
+        return F.rms_norm(hidden, x.shape[-1:], gain, 1e-6) + shift
+
+    check_calls(
+        fn,
+        [(new.normal(*s), new.normal(4, s[-1])) for s in ((3, 67, 96), (1, 5, 1030), (1, 1, 33))],
+        backward=True,
+    )
+
+
+def test_rows_that_are_copied_ahead_need_all_be_aligned(new):
+    """With one block, only its first row was looked at."""
+
+    def fn(x):
+        return (x - x.amax((1, 2), keepdim=True)).sum(0)
+
+    kernels = check_every_plan(fn, new.whole(32, 4, 13, dtype=F64).transpose(0, 1), exact=True)
+    assert kernels[0].scheduler == "inner_outer_persistent"
+
+
+def test_a_load_that_is_whole_vectors_at_the_start_of_a_row_alone(new):
+    def fn(x):
+        y = F.pad(x[:, :8001], (0, 999), "reflect")
+        return y.amax(1, keepdim=True) - y
+
+    check_every_plan(fn, new.whole(8, 8004), exact=True)
+
+
+def test_rows_so_few_that_one_line_of_threads_folds_all_their_columns(new):
+    def fn(x):
+        shifted = x + x.amax((2, 3), keepdim=True)
+        return shifted.sum((0, 1)) + 1, shifted.amax((0, 1)).t().contiguous() + 1
+
+    check(fn, new.whole(2, 2, 33, 40), exact=True)
+
+
+@pytest.mark.host
+def test_rows_that_share_a_block_form_no_cluster():
+    (kernel,) = warpweld.explain(lambda x: x.softmax(1), torch.empty(5235, 561, device="meta")).kernels
+    assert not any("cluster" in plan for plan in kernel.plans)
+
+
+def test_short_rows_whose_result_lies_in_shorter_pieces(new):
+    def fn(x):
+        return (x - x.sum((1, 2), keepdim=True)).flip(2)
+
+    kernels = check_every_plan(fn, new.whole(96, 24, 2), exact=True)
+    assert "staged" in kernels[0].plan
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", [torch.int16, I32], ids=name_of)
+def test_an_opaque_addition_follows_each_maximum_of_integers(new, dtype):
+    """ptxas would fuse two maxima, and lose a minus."""
+    (kernel,) = kernels_of(lambda x: (-x).amax(1), new.whole(64, 32, dtype=dtype))
+    assert kernel.ptx.count("add.u32") >= kernel.ptx.count("max.s") > 0

@@ -11,7 +11,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import warpweld
-from harness import BF16, F64, assert_same, check, check_calls, compile, counted, run_python
+from harness import (
+    BF16,
+    F64,
+    assert_same,
+    check,
+    check_calls,
+    compile,
+    counted,
+    run_python,
+)
 from warpweld import progress
 from warpweld._testing import overrides
 from warpweld.lowering import products
@@ -347,3 +356,27 @@ def test_cuda_graphs_train_as_eager_does_and_overwrite_no_result(new, monkeypatc
     torch.testing.assert_close(*zip(*results, strict=True))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert len(replays) >= 10
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_hook_may_hand_back_saved_tensors_in_another_layout(new, dynamic):
+    def fn(a, b, c, d):
+        return (a * b * c * d).sin()
+
+    def gradients(run, arguments):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+            result = run(*arguments)
+        return torch.autograd.grad(result.sum(), arguments)
+
+    views = (
+        new.normal(5, 4).t(),
+        new.normal(4, 20)[:, 3:13:2],
+        new.normal(5).expand(4, 5),
+        new.normal(8).unfold(0, 5, 1),
+    )
+    arguments = [each.requires_grad_() for each in views]
+    with counted():
+        for got, want in zip(
+            gradients(compile(fn, dynamic), arguments), gradients(fn, arguments), strict=True
+        ):
+            assert_same(got, want, strides=False)
