@@ -21,11 +21,12 @@ std::optional<Split> find_split(const Expr& e, const Shape& extents, Axes candid
         continue;
       for (const int axis : (axes_in(atom->left) & candidates).list()) {
         const auto stride = stride_of(atom->left, Role::Axis, axis);
-        const auto inner =
-            stride ? exact_quotient(atom->right, provably_nonnegative(*stride) ? *stride : -*stride)
-                   : std::nullopt;
-        const auto outer = inner ? exact_quotient(extents[axis], *inner) : std::nullopt;
-        if (outer && *inner != 1 && *outer != 1) return Split{axis, *outer, *inner};
+        const auto ratio = stride ? exact_quotient(atom->right, *stride) : std::nullopt;
+        if (!ratio) continue;
+        // Two factors of an extent may both be negative, and a sum such as n - k + 1 does not show its sign.
+        const Expr inner = provably_nonnegative(*ratio) ? *ratio : -*ratio;
+        const auto outer = provably_nonnegative(inner) ? exact_quotient(extents[axis], inner) : std::nullopt;
+        if (outer && inner != 1 && *outer != 1) return Split{axis, *outer, inner};
       }
     }
   }
