@@ -31,6 +31,8 @@ std::strong_ordering compare(const std::vector<AtomPtr>& a, const std::vector<At
   return std::strong_ordering::equal;
 }
 
+bool is_lower(const Monomial& a, const Monomial& b) { return compare(a.factors, b.factors) < 0; }
+
 Monomial multiply(const Monomial& a, const Monomial& b) {
   Monomial result{checked_product(a.coefficient, b.coefficient), {}};
   std::ranges::merge(a.factors, b.factors, std::back_inserter(result.factors), precedes);
@@ -57,9 +59,9 @@ std::optional<Expr> divide(const Monomial& a, const Monomial& b) {
 Expr::Expr(AtomPtr atom) : Expr(0, {Monomial{1, {std::move(atom)}}}) {}
 
 Expr::Expr(std::int64_t constant, std::vector<Monomial> monomials) : constant_(constant) {
-  std::ranges::sort(monomials,
-                    [](const Monomial& a, const Monomial& b) { return compare(a.factors, b.factors) < 0; });
+  if (!std::ranges::is_sorted(monomials, is_lower)) std::ranges::sort(monomials, is_lower);
   std::vector<Monomial> sums;
+  sums.reserve(monomials.size());
   for (Monomial& monomial : monomials) {
     if (monomial.factors.empty()) {
       constant_ = checked_sum(constant_, monomial.coefficient);
@@ -102,7 +104,7 @@ std::strong_ordering operator<=>(const Expr& a, const Expr& b) {
 Expr to_expr(const Monomial& monomial) { return {0, {monomial}}; }
 
 Expr make_atom(AtomKind kind, const Expr& left, const Expr& right) {
-  return Expr(std::make_shared<const Atom>(Atom{kind, {}, left, right, on_host(left) && on_host(right)}));
+  return Expr(with_bounds({kind, {}, left, right, on_host(left) && on_host(right)}));
 }
 
 std::pair<Expr, Expr> host_and_device_parts(const Monomial& monomial) {
@@ -113,19 +115,26 @@ std::pair<Expr, Expr> host_and_device_parts(const Monomial& monomial) {
 }
 
 std::map<Expr, Expr> host_factors(const Expr& e) {
-  std::map<Expr, Expr> factor_of{{1, e.constant_part()}};
+  std::map<Expr, Summation> sums;
+  sums[1].add(e.constant_part());
   for (const Monomial& monomial : e.monomials()) {
     const auto [host, device] = host_and_device_parts(monomial);
-    factor_of[device] += host;
+    sums[device].add(host);
   }
+  std::map<Expr, Expr> factor_of;
+  for (auto& [device, sum] : sums) factor_of.emplace_hint(factor_of.end(), device, std::move(sum).total());
   return factor_of;
+}
+
+void Summation::add(const Expr& term) {
+  constant_ = checked_sum(constant_, term.constant_part());
+  monomials_.insert(monomials_.end(), term.monomials().begin(), term.monomials().end());
 }
 
 Expr variable(Variable description) {
   if (description.lowest && description.lowest == description.highest) return *description.lowest;
   const bool is_symbol = description.role == Role::Symbol;
-  return Expr(
-      std::make_shared<const Atom>(Atom{AtomKind::Variable, std::move(description), {}, {}, is_symbol}));
+  return Expr(with_bounds({AtomKind::Variable, std::move(description), {}, {}, is_symbol}));
 }
 
 Expr symbol(int id, std::optional<std::int64_t> lowest) { return variable({Role::Symbol, id, lowest, {}}); }
@@ -133,8 +142,11 @@ Expr axis(int id, const Expr& extent) { return variable({Role::Axis, id, 0, exte
 Expr datum(int id, const Expr& extent) { return variable({Role::Datum, id, 0, extent - 1}); }
 
 Expr operator+(const Expr& a, const Expr& b) {
-  std::vector<Monomial> monomials(a.monomials().begin(), a.monomials().end());
-  monomials.insert(monomials.end(), b.monomials().begin(), b.monomials().end());
+  if (a == 0) return b;
+  if (b == 0) return a;
+  std::vector<Monomial> monomials;
+  monomials.reserve(a.monomials().size() + b.monomials().size());
+  std::ranges::merge(a.monomials(), b.monomials(), std::back_inserter(monomials), is_lower);
   return {checked_sum(a.constant_part(), b.constant_part()), std::move(monomials)};
 }
 
@@ -166,6 +178,7 @@ Expr product(std::span<const Expr> factors) {
 
 std::optional<Expr> exact_quotient(const Expr& a, const Expr& b) {
   if (b == 0) return {};
+  if (b == 1) return a;
   const Monomial divisor = leading_term(b);
   Expr quotient, rest = a;
   while (rest != 0) {

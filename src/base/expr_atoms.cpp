@@ -1,7 +1,7 @@
 // The constructors of atoms. Each makes the simplest form that the bounds of its operands allow.
 #include <algorithm>
-#include <map>
 #include <numeric>
+#include <set>
 
 #include "base/expr.h"
 #include "base/expr_internal.h"
@@ -15,26 +15,21 @@ struct Split {
 
 // Moves into the quotient what is visibly a multiple of the divisor.
 Split split(const Expr& e, const Expr& divisor) {
-  Split result;
-  if (const auto constant = divisor.as_constant()) result.quotient = floor_div(e.constant_part(), *constant);
+  Summation quotient;
+  if (const auto constant = divisor.as_constant()) quotient.add(floor_div(e.constant_part(), *constant));
 
   // A divisor such as n - 1 divides no single monomial of (n - 1) * i, but it does divide their sum.
-  const bool is_sum = divisor.monomials().size() + (divisor.constant_part() != 0 ? 1 : 0) > 1;
-  std::map<Expr, Expr> factor_of;
-  if (is_sum) factor_of[1] = e.constant_part();
-  for (const Monomial& monomial : e.monomials()) {
-    if (is_sum) {
-      const auto [host, device] = host_and_device_parts(monomial);
-      factor_of[device] += host;
-    } else if (const auto part = exact_quotient(to_expr(monomial), divisor)) {
-      result.quotient += *part;
+  if (divisor.monomials().size() + (divisor.constant_part() != 0 ? 1 : 0) > 1) {
+    for (const auto& [device, host] : host_factors(e)) {
+      if (const auto part = exact_quotient(host, divisor)) quotient.add(*part * device);
+    }
+  } else {
+    for (const Monomial& monomial : e.monomials()) {
+      if (const auto part = exact_quotient(to_expr(monomial), divisor)) quotient.add(*part);
     }
   }
-  for (const auto& [device, host] : factor_of) {
-    if (const auto part = exact_quotient(host, divisor)) result.quotient += *part * device;
-  }
-  result.rest = e - result.quotient * divisor;
-  return result;
+  const Expr total = std::move(quotient).total();
+  return {total, e - total * divisor};
 }
 
 bool is_digit(const Expr& e, const Expr& base) {
@@ -48,6 +43,7 @@ struct LowDigit {
 // Finds a low digit of `e` whose base divides `divisor`, if that is not zero.
 std::optional<LowDigit> low_digit(const Expr& e, const Expr& divisor) {
   const auto monomials = e.monomials();
+  std::set<Expr> tried;
   for (auto monomial = monomials.rbegin(); monomial != monomials.rend(); ++monomial) {
     Monomial magnitude = *monomial;
     magnitude.coefficient = std::abs(magnitude.coefficient);
@@ -57,7 +53,7 @@ std::optional<LowDigit> low_digit(const Expr& e, const Expr& divisor) {
       for (const Monomial& m : divisor.monomials()) shared = std::gcd(shared, m.coefficient);
       base = shared;
     }
-    if (base == 1 || !provably_nonnegative(base - 1)) continue;
+    if (base == 1 || !tried.insert(base).second || !provably_nonnegative(base - 1)) continue;
     const auto [high, low] = split(e, base);
     if (is_digit(low, base)) return LowDigit{base, high, low};
   }

@@ -10,6 +10,22 @@ namespace {
 enum class End : std::uint8_t { Lowest, Highest };
 constexpr End opposite(End end) { return end == End::Lowest ? End::Highest : End::Lowest; }
 
+// A proof that would take more work than these allow is given up, which costs a simplification at most.
+constexpr std::size_t most_shifted_factors = 10;
+constexpr int most_relaxations = 16;
+
+const BoundedAtom& bounded(const AtomPtr& atom) { return static_cast<const BoundedAtom&>(*atom); }
+
+// A bound that does not fit 64 bits is as good as none.
+template <class Find>
+std::invoke_result_t<Find> unless_it_overflows(const Find& find) {
+  try {
+    return find();
+  } catch (const std::overflow_error&) {
+    return {};
+  }
+}
+
 std::optional<Expr> bound(const Expr& e, End end);
 
 std::optional<Expr> bound(const Atom& atom, End end) {
@@ -37,32 +53,43 @@ std::optional<Expr> bound(const Atom& atom, End end) {
   return {};
 }
 
-std::optional<Expr> bound(const Monomial& monomial, End end) {
-  const auto [host, device] = host_and_device_parts(monomial);
+// Of `host` times the product `device`.
+std::optional<Expr> bound(const Expr& host, const Expr& device, End end) {
   if (device == 1) return host;
   if (!provably_nonnegative(host)) {
-    if (!provably_nonnegative(-host)) return {};
-    end = opposite(end);
+    if (provably_nonnegative(-host)) {
+      end = opposite(end);
+    } else {  // Each of its terms may still have a sign.
+      if (host.monomials().size() + (host.constant_part() != 0 ? 1 : 0) < 2) return {};
+      std::optional<Expr> total = bound(host.constant_part(), device, end);
+      for (const Monomial& term : host.monomials()) {
+        const std::optional<Expr> part = total ? bound(to_expr(term), device, end) : std::nullopt;
+        if (!part) return {};
+        *total += *part;
+      }
+      return total;
+    }
   }
   const std::vector<AtomPtr>& factors = device.monomials().front().factors;
   Expr result = host;
   for (const AtomPtr& factor : factors) {
-    const std::optional<Expr> limit = bound(*factor, end);
+    const std::optional<Expr>& limit = end == End::Lowest ? bounded(factor).lowest : bounded(factor).highest;
     if (!limit || (factors.size() > 1 && !provably_nonnegative(Expr(factor)))) return {};
     result *= *limit;
   }
   return result;
 }
 
+// Terms are gathered first: (n - 2) * i is not negative, though one of its monomials is.
 std::optional<Expr> bound(const Expr& e, End end) {
   if (on_host(e)) return e;
-  Expr result = e.constant_part();
-  for (const Monomial& monomial : e.monomials()) {
-    const std::optional<Expr> part = bound(monomial, end);
+  Summation sum;
+  for (const auto& [device, host] : host_factors(e)) {
+    const std::optional<Expr> part = bound(host, device, end);
     if (!part) return {};
-    result += *part;
+    sum.add(*part);
   }
-  return result;
+  return std::move(sum).total();
 }
 
 std::optional<std::int64_t> least_value(const Expr& host);
@@ -86,39 +113,71 @@ std::optional<std::int64_t> least_value(const Atom& host) {
   return {};
 }
 
+// The least value of a sum in which nothing is negative.
+std::optional<std::int64_t> least_of_rising(const Expr& host) {
+  std::int64_t total = host.constant_part();
+  for (const Monomial& monomial : host.monomials()) {
+    std::int64_t term = monomial.coefficient;
+    if (term < 0) return {};
+    for (const AtomPtr& factor : monomial.factors) {
+      const std::int64_t least = bounded(factor).least.value_or(-1);
+      if (least < 0) return {};
+      term = checked_product(term, least);
+    }
+    total = checked_sum(total, term);
+  }
+  return total;
+}
+
 // Writes each atom as its least value plus a part that is not negative. If no coefficient is negative then,
 // the constant term is the least value of the whole.
 std::optional<std::int64_t> least_value(const Expr& host) {
-  Expr shifted = host.constant_part();
+  if (const auto least = least_of_rising(host)) return least;
+  const std::size_t degree = host.monomials().back().factors.size();
+  const auto falls_for_ever = [&](const Monomial& m) {
+    return m.factors.size() == degree && m.coefficient < 0;
+  };
+  if (degree > most_shifted_factors || std::ranges::any_of(host.monomials(), falls_for_ever)) return {};
+
+  std::vector<Monomial> terms;
   for (const Monomial& monomial : host.monomials()) {
-    Expr term = monomial.coefficient;
+    const std::size_t first = terms.size();
+    terms.push_back({monomial.coefficient, {}});
     for (const AtomPtr& factor : monomial.factors) {
-      const std::optional<std::int64_t> least = least_value(*factor);
+      const std::optional<std::int64_t> least = bounded(factor).least;
       if (!least) return {};
-      term *= Expr(factor) + *least;
+      for (std::size_t i = first, end = terms.size(); i < end; ++i) {
+        if (*least != 0) terms.push_back({checked_product(terms[i].coefficient, *least), terms[i].factors});
+        terms[i].factors.push_back(factor);
+      }
     }
-    shifted += term;
   }
+  const Expr shifted(host.constant_part(), std::move(terms));
   if (std::ranges::any_of(shifted.monomials(), [](const Monomial& m) { return m.coefficient < 0; }))
     return {};
   return shifted.constant_part();
 }
 
-// Tries again with something larger in the place of one subtracted atom.
-bool nonnegative_if_relaxed(const Expr& host) {
+// Failing that, tries again with something larger in the place of one subtracted atom.
+bool is_nonnegative(const Expr& host, int& relaxations_left) {
+  if (least_value(host).value_or(-1) >= 0) return true;
+  if (relaxations_left-- <= 0) return false;
   for (const Monomial& monomial : host.monomials()) {
     if (monomial.coefficient > 0 || monomial.factors.size() != 1) continue;
     const Atom& atom = *monomial.factors.front();
+    if (atom.kind == AtomKind::Variable) continue;
     const Expr others = host - to_expr(monomial);
     const auto holds_with = [&](const Expr& larger) {
-      return provably_nonnegative(others + larger * monomial.coefficient);
+      return is_nonnegative(others + larger * monomial.coefficient, relaxations_left);
     };
     if (atom.kind == AtomKind::Min) return holds_with(atom.left) || holds_with(atom.right);
     if (atom.kind == AtomKind::NonNegative) return holds_with(1);
-    if (atom.kind == AtomKind::Mod && provably_nonnegative(atom.right - 1)) return holds_with(atom.right - 1);
+    if (atom.kind == AtomKind::Mod && least_value(atom.right).value_or(0) > 0)
+      return holds_with(atom.right - 1);
     if (atom.kind == AtomKind::FloorDiv && atom.right.as_constant()) {
       // The whole is an integer, so it is enough that it exceeds -1.
-      return provably_nonnegative(others * atom.right + atom.left * monomial.coefficient + atom.right - 1);
+      return is_nonnegative(others * atom.right + atom.left * monomial.coefficient + atom.right - 1,
+                            relaxations_left);
     }
   }
   return false;
@@ -126,17 +185,30 @@ bool nonnegative_if_relaxed(const Expr& host) {
 
 }  // namespace
 
-std::optional<Expr> lowest(const Expr& e) { return bound(e, End::Lowest); }
-std::optional<Expr> highest(const Expr& e) { return bound(e, End::Highest); }
+AtomPtr with_bounds(Atom atom) {
+  BoundedAtom result{std::move(atom)};
+  if (result.on_host) {
+    result.least = unless_it_overflows([&] { return least_value(result); });
+  } else {
+    result.lowest = unless_it_overflows([&] { return bound(result, End::Lowest); });
+    result.highest = unless_it_overflows([&] { return bound(result, End::Highest); });
+  }
+  return std::make_shared<const BoundedAtom>(std::move(result));
+}
+
+std::optional<Expr> lowest(const Expr& e) {
+  return unless_it_overflows([&] { return bound(e, End::Lowest); });
+}
+
+std::optional<Expr> highest(const Expr& e) {
+  return unless_it_overflows([&] { return bound(e, End::Highest); });
+}
 
 bool provably_nonnegative(const Expr& e) {
   if (const auto constant = e.as_constant()) return *constant >= 0;
-  try {
-    const std::optional<Expr> low = lowest(e);
-    return low && (least_value(*low).value_or(-1) >= 0 || nonnegative_if_relaxed(*low));
-  } catch (const std::overflow_error&) {
-    return false;
-  }
+  const std::optional<Expr> low = lowest(e);
+  int relaxations_left = most_relaxations;
+  return low && unless_it_overflows([&] { return is_nonnegative(*low, relaxations_left); });
 }
 
 }  // namespace warpweld

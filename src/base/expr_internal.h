@@ -8,6 +8,25 @@
 
 namespace warpweld {
 
+// Every atom is one of these. Its bounds are worked out once, from those of the atoms inside it. Working them
+// out for each proof would take time exponential in the depth of an expression.
+struct BoundedAtom : Atom {
+  std::optional<Expr> lowest, highest;  // Of one that the host does not know, in terms of symbols.
+  std::optional<std::int64_t> least;    // Of one that it knows.
+};
+AtomPtr with_bounds(Atom atom);
+
+// Adds many terms at once, which takes less time than adding one after the other.
+class Summation {
+ public:
+  void add(const Expr& term);
+  Expr total() && { return {constant_, std::move(monomials_)}; }
+
+ private:
+  std::int64_t constant_ = 0;
+  std::vector<Monomial> monomials_;
+};
+
 // With no attempt to simplify.
 Expr make_atom(AtomKind kind, const Expr& left, const Expr& right = 0);
 

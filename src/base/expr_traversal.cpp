@@ -25,7 +25,7 @@ int weight(const Expr& e) {
 
 struct Remainder {
   Expr scale;
-  const Atom* atom;
+  AtomPtr atom;
 };
 
 std::vector<Remainder> remainders_in(const Expr& e) {
@@ -33,11 +33,27 @@ std::vector<Remainder> remainders_in(const Expr& e) {
   for (const Monomial& monomial : e.monomials()) {
     for (const AtomPtr& atom : monomial.factors) {
       if (atom->kind != AtomKind::Mod || atom->on_host || !provably_nonnegative(atom->right)) continue;
-      if (const auto scale = exact_quotient(to_expr(monomial), Expr(atom)))
-        found.push_back({*scale, atom.get()});
+      if (const auto scale = exact_quotient(to_expr(monomial), Expr(atom))) found.push_back({*scale, atom});
     }
   }
   return found;
+}
+
+// Whether a number is, or may become, part of nested divisions: a coordinate may be replaced by anything.
+bool may_be_divided_again(const Expr& e) {
+  return std::ranges::any_of(e.monomials(), [](const Monomial& monomial) {
+    const Atom& last = *monomial.factors.back();
+    return !last.on_host && (last.kind != AtomKind::Variable || last.variable.role == Role::Axis);
+  });
+}
+
+// 6 * (i % 35) + i / 35 is 6 * i - 209 * (i / 35), which is less work, but has far looser bounds. If that
+// were divided and rejoined again and again, its coefficients would overflow.
+bool loosens_bounds(const Expr& e, const Expr& joined) {
+  const auto is_below = [](const std::optional<Expr>& a, const std::optional<Expr>& b) {
+    return a && b && provably_nonnegative(*b - *a - 1);
+  };
+  return is_below(lowest(joined), lowest(e)) && is_below(highest(e), highest(joined));
 }
 
 // Puts a number that was taken apart into digits together again, where that is simpler. Both rewrites add
@@ -47,9 +63,10 @@ Expr rejoin(const Expr& e) {
   const int present = remainders.empty() ? 0 : weight(e);
   for (const auto& [scale, atom] : remainders) {
     const Expr &whole = atom->left, &base = atom->right;
-    const Expr low = make_atom(AtomKind::Mod, whole, base), high = whole / base;
-    if (const Expr joined = e + scale * (whole - high * base - low); weight(joined) < present)
-      return rejoin(joined);
+    const Expr low(atom), high = whole / base;
+    const Expr unwrapped = e + scale * (whole - high * base - low);
+    if (weight(unwrapped) < present && !(may_be_divided_again(whole) && loosens_bounds(e, unwrapped)))
+      return rejoin(unwrapped);
     for (const Remainder& next : remainders) {
       if (next.scale != scale * base) continue;
       const Expr& digits = next.atom->right;
@@ -60,21 +77,52 @@ Expr rejoin(const Expr& e) {
   return e;
 }
 
-Expr substitute(const AtomPtr& atom, const Replacement& replacement) {
-  if (atom->kind == AtomKind::Variable) {
-    std::optional<Expr> value = replacement(atom->variable);
-    return value ? *std::move(value) : Expr(atom);
+// An atom that occurs several times is rebuilt once.
+class Substitution {
+ public:
+  explicit Substitution(const Replacement& replacement) : replacement_(replacement) {}
+
+  Expr in(const Expr& e) {
+    if (e.as_constant()) return e;
+    Summation sum;
+    sum.add(e.constant_part());
+    for (const Monomial& monomial : e.monomials()) {
+      Monomial kept{monomial.coefficient, {}};
+      Expr replaced = 1;
+      for (const AtomPtr& atom : monomial.factors) {
+        if (const std::optional<Expr> value = new_value(*atom))
+          replaced *= *value;
+        else
+          kept.factors.push_back(atom);
+      }
+      sum.add(to_expr(kept) * replaced);
+    }
+    return rejoin(std::move(sum).total());
   }
-  const Expr left = substitute(atom->left, replacement), right = substitute(atom->right, replacement);
-  if (left == atom->left && right == atom->right) return Expr(atom);
-  switch (atom->kind) {
-    case AtomKind::FloorDiv: return left / right;
-    case AtomKind::Mod: return left % right;
-    case AtomKind::Min: return min(left, right);
-    case AtomKind::Max: return max(left, right);
-    default: return at_most(0, left);
+
+ private:
+  // None if it stays as it is.
+  std::optional<Expr> new_value(const Atom& atom) {
+    if (atom.kind == AtomKind::Variable) return replacement_(atom.variable);
+    if (const auto known = known_.find(&atom); known != known_.end()) return known->second;
+    return known_.emplace(&atom, rebuilt(atom)).first->second;
   }
-}
+
+  std::optional<Expr> rebuilt(const Atom& atom) {
+    const Expr left = in(atom.left), right = in(atom.right);
+    if (left == atom.left && right == atom.right) return {};
+    switch (atom.kind) {
+      case AtomKind::FloorDiv: return left / right;
+      case AtomKind::Mod: return left % right;
+      case AtomKind::Min: return min(left, right);
+      case AtomKind::Max: return max(left, right);
+      default: return at_most(0, left);
+    }
+  }
+
+  const Replacement& replacement_;
+  std::map<const Atom*, std::optional<Expr>> known_;
+};
 
 std::string show(const AtomPtr& atom) {
   const auto operand = [](const Expr& e) {
@@ -126,15 +174,7 @@ std::optional<Expr> stride_of(const Expr& e, Role role, int id) {
   return stride;
 }
 
-Expr substitute(const Expr& e, const Replacement& replacement) {
-  Expr result = e.constant_part();
-  for (const Monomial& monomial : e.monomials()) {
-    Expr term = monomial.coefficient;
-    for (const AtomPtr& atom : monomial.factors) term *= substitute(atom, replacement);
-    result += term;
-  }
-  return rejoin(result);
-}
+Expr substitute(const Expr& e, const Replacement& replacement) { return Substitution(replacement).in(e); }
 
 Expr substitute(const Expr& e, Role role, std::span<const Expr> values) {
   return substitute(e, [&](const Variable& v) -> std::optional<Expr> {
