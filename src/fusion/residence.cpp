@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/error.h"
+#include "base/expr_complexity.h"
 #include "schedule/segment.h"
 
 namespace warpweld {
@@ -24,7 +26,20 @@ class Recipe {
   }
   void add(const Recipe& other) {
     steps_.insert(other.steps_.begin(), other.steps_.end());
+    indices_.insert(other.indices_.begin(), other.indices_.end());
     note_reduction(other.reduced_elements_);
+  }
+  void add_index(std::vector<Expr> index) { indices_.insert(std::move(index)); }
+  // Adds nothing, and says so, if one of the source's indices would grow too large.
+  bool add_indices_through(const op::View& view, const Recipe& source) {
+    std::set<std::vector<Expr>> all;
+    for (const std::vector<Expr>& index : source.indices_) {
+      std::optional<std::vector<Expr>> composed = compose(index, view.index);
+      if (!composed) return false;
+      all.insert(*std::move(composed));
+    }
+    indices_.merge(all);
+    return true;
   }
   void note_reduction(std::int64_t elements) { reduced_elements_ = std::max(reduced_elements_, elements); }
   void add_through(NodeId view, std::int64_t elements, const Recipe& source) {
@@ -67,6 +82,7 @@ class Recipe {
   }
 
   std::map<std::pair<NodeId, std::uint64_t>, Step> steps_;
+  std::set<std::vector<Expr>> indices_;  // Of its views, iotas and conditions, in the value's coordinates.
   std::int64_t reduced_elements_ = 0;
 };
 
@@ -169,6 +185,15 @@ bool is_worth_storing(const Node& node, const Demand& demand, const Recipe& reci
   return demand.is_shared && !is_cheap;
 }
 
+Recipe recipe_of_load(const Graph& graph, NodeId id, const Facts& facts) {
+  const Node& node = graph[id];
+  Recipe recipe;
+  recipe.add(id, load_cost, size_of(node.dtype), facts.hint(product(node.shape)));
+  if (node.is<op::Result>() && graph[node.operands.front()].is<op::Reduce>())
+    recipe.note_reduction(facts.hint(product(graph[graph[node.operands.front()].operands.front()].shape)));
+  return recipe;
+}
+
 bool can_inline(const Node& node) {
   return (is_computed(node) && !node.is<op::Result>()) || is_plain_view(node);
 }
@@ -212,34 +237,37 @@ std::vector<Residence> choose_residences(const Graph& graph, const Facts& facts)
   const std::vector<bool> is_inline = find_inline_scores(graph, facts);
   std::vector<Residence> residences(graph.nodes.size());
   std::vector<Recipe> recipes(graph.nodes.size());
+  const auto keep_in_memory = [&](std::size_t i, const std::optional<Pieces>& pieces) {
+    if (!is_resident(graph.nodes[i])) residences[i] = {true, demands[i].home, pieces};
+    recipes[i] = recipe_of_load(graph, static_cast<NodeId>(i), facts);
+  };
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
     const auto id = static_cast<NodeId>(i);
     const std::int64_t elements = facts.hint(product(node.shape));
     Recipe& recipe = recipes[i];
-    if (is_computed(node) || is_plain_view(node)) {
-      if (node.is<op::View>()) recipe.add_through(id, elements, recipes[index_of(node.operands.front())]);
+    if (const auto* view = node.as<op::View>()) {
+      const std::size_t source = index_of(node.operands.front());
+      if (!recipe.add_indices_through(*view, recipes[source]) && !is_inline[source])
+        keep_in_memory(source, {});
+      recipe.add_through(id, elements, recipes[source]);
+      recipe.add_index(view->index);
+    }
+    if (const auto* iota = node.as<op::Iota>()) recipe.add_index({iota->value});
+    if (const auto* choose = node.as<op::Choose>()) recipe.add_index(choose->conditions);
+    if (is_computed(node)) {
       for (const NodeId operand : std::span(node.operands).subspan(node.is<op::View>() ? 1 : 0)) {
         recipe.add(recipes[index_of(operand)]);
       }
       const auto* elementwise = node.as<op::Elementwise>();
-      if (is_computed(node))
-        recipe.add(id, elementwise != nullptr ? traits(elementwise->op).cost : 1, 0, elements);
+      recipe.add(id, elementwise != nullptr ? traits(elementwise->op).cost : 1, 0, elements);
     }
 
     const Demand& demand = demands[i];
     const std::optional<Pieces> pieces = choose_pieces(node, demand, recipes, facts);
-    const bool is_stored =
-        demand.is_written_back ||
-        (is_computed(node) && !is_inline[i] && (pieces || is_worth_storing(node, demand, recipe, elements)));
-    if (is_stored && !is_resident(node)) residences[i] = {true, demand.home, pieces};
-    if (is_stored || is_resident(node)) {
-      recipe = {};
-      recipe.add(id, load_cost, size_of(node.dtype), elements);
-      if (node.is<op::Result>() && graph[node.operands.front()].is<op::Reduce>())
-        recipe.note_reduction(
-            facts.hint(product(graph[graph[node.operands.front()].operands.front()].shape)));
-    }
+    if (is_resident(node) || demand.is_written_back ||
+        (is_computed(node) && !is_inline[i] && (pieces || is_worth_storing(node, demand, recipe, elements))))
+      keep_in_memory(i, pieces);
   }
   return residences;
 }

@@ -1,6 +1,7 @@
 // Local rewrites. Each is exact for every value, NaN and signed zeros included.
 #include <optional>
 
+#include "base/expr_complexity.h"
 #include "graph/rewrite.h"
 
 namespace warpweld {
@@ -18,12 +19,15 @@ std::optional<NodeId> simplify_view(Graph& graph, const Node& node, const op::Vi
   const Node source = graph[node.operands.front()];
   if (node.shape == source.shape && view.index == coordinates(node.shape)) return node.operands.front();
 
-  const auto in_this_view = [&](const Expr& e) { return substitute(e, Role::Axis, view.index); };
   Node folded{source.op, node.dtype, node.shape, source.operands, node.origin};
   if (auto* iota = std::get_if<op::Iota>(&folded.op)) {
-    iota->value = in_this_view(iota->value);
+    const auto composed = compose({&iota->value, 1}, view.index);
+    if (!composed) return {};
+    iota->value = composed->front();
   } else if (auto* inner = std::get_if<op::View>(&folded.op); inner != nullptr && inner->extents.empty()) {
-    for (Expr& coordinate : inner->index) coordinate = in_this_view(coordinate);
+    auto composed = compose(inner->index, view.index);
+    if (!composed) return {};
+    inner->index = *std::move(composed);
   } else if (!source.is<op::Constant>() && !source.is<op::HostScalar>()) {
     return {};
   }
