@@ -1,11 +1,10 @@
-// A block of sm_90a at work: one warp copies tiles into a ring of stages, and warpgroups of 64 rows consume
-// them.
+// What the forward and backward passes share on sm_90a: their TMA loads, products and walk over tiles.
 #pragma once
 
 #include "attention/scores.cuh"
 #include "attention/walk.cuh"
 #include "tensor_copy.cuh"
-#include "wgmma.cuh"
+#include "warp_specialisation.cuh"
 
 namespace ww::attention {
 
@@ -42,75 +41,6 @@ __device__ __forceinline__ void load_bias(const Source& bias, SharedAddress targ
                                  C.rows_are_keys ? patch.first_row : patch.first_column);
   }
 }
-
-// One thread's position in a ring of `Stages` buffers of `Bytes` each.
-template <int Stages, int Bytes>
-class Ring {
- public:
-  static constexpr int bytes = Stages * Bytes, barrier_bytes = Stages * 16;
-
-  __device__ __forceinline__ Ring(SharedAddress buffers, SharedAddress barriers)
-      : buffers_(buffers), barriers_(barriers) {}
-
-  __device__ __forceinline__ void initialise(u32 consumer_warps, u32 producer_warps = 1) const {
-    if (threadIdx.x != 0) return;
-#pragma unroll
-    for (int stage = 0; stage < Stages; ++stage) {
-      barrier_init(Barrier(barriers_ + 16 * stage), producer_warps);
-      barrier_init(Barrier(barriers_ + 16 * stage + 8), consumer_warps);
-    }
-  }
-
-  __device__ __forceinline__ SharedAddress start() const { return buffers_; }
-  __device__ __forceinline__ u32 stage() const { return stage_; }
-  __device__ __forceinline__ u32 offset() const { return stage_ * Bytes; }
-  __device__ __forceinline__ SharedAddress buffer() const { return buffers_ + offset(); }
-  __device__ __forceinline__ Barrier full() const { return Barrier(barriers_ + 16 * stage_); }
-  __device__ __forceinline__ Barrier empty() const { return Barrier(barriers_ + 16 * stage_ + 8); }
-
-  __device__ __forceinline__ void advance() {
-    if (Stages == 1 || ++stage_ == Stages) stage_ = 0, parity_ ^= 1;
-  }
-
-  // The producer's turn: `copy(buffer, full)` starts copies of `bytes` in all.
-  template <class Copy>
-  __device__ __forceinline__ void fill(u32 bytes, Copy copy) {
-    barrier_wait(empty(), parity_ ^ 1);
-    if (elected()) {
-      barrier_expect(full(), bytes);
-      copy(buffer(), full());
-    }
-    advance();
-  }
-
-  // The same for a warp that stores its share of the buffer itself.
-  template <class Store>
-  __device__ __forceinline__ void write(Store store) {
-    barrier_wait(empty(), parity_ ^ 1);
-    store(buffer());
-    warp_proxy_fence();
-    if (elected()) barrier_arrive(full());
-    advance();
-  }
-
-  // A consumer's. One that has loaded from the stage itself calls warp_proxy_fence() before it releases it.
-  __device__ __forceinline__ void wait() const { barrier_wait(full(), parity_); }
-  __device__ __forceinline__ static void release(Barrier empty) {
-    if (elected()) barrier_arrive(empty);
-  }
-  __device__ __forceinline__ void release() {
-    release(empty());
-    advance();
-  }
-  __device__ __forceinline__ void skip(int stages) {
-#pragma unroll 1
-    for (int i = 0; i < stages; ++i) wait(), release();
-  }
-
- private:
-  SharedAddress buffers_, barriers_;
-  u32 stage_ = 0, parity_ = 0;
-};
 
 // A warpgroup's 64 rows of a tile, as the left operand of products with the transpose of another tile.
 //
@@ -166,23 +96,12 @@ __device__ __forceinline__ void start_accumulating(float (&sums)[Count], u32 (&w
   wgmma_commit();
 }
 
-__device__ __forceinline__ SharedAddress dynamic_shared_memory() {
-  extern __shared__ __align__(1024) unsigned char attention_shared[];
-  return SharedAddress(
-      u32(uniform(SharedAddress(attention_shared).bits)));  // Or descriptors are built per lane.
-}
-
 template <Config C>
 inline constexpr int consumer_warps = C.tile_rows / 16;
 
-// For each of the block's tiles, runs `consume(tile, warp)` in the first warpgroups and `produce(tile)` in
-// one warp of the last, which gives its registers to the others. Barriers have been initialised.
+// Runs `produce(tile)` and `consume(tile, warp)` for each of the block's tiles.
 template <Config C, class Produce, class Consume>
 __device__ __forceinline__ void specialise(const Problem& problem, Produce produce, Consume consume) {
-  constexpr int groups = C.tile_rows / 64;
-  constexpr int producer_registers = groups == 2 ? 24 : 32;
-  constexpr int consumer_registers = groups == 2 ? 240 : groups == 3 ? 160 : 112;
-  const int warp = uniform(threadIdx.x / 32);
   auto for_each_tile = [&](auto work) {
     for (u32 n = 0;; ++n) {
       const Tile tile = nth_tile<C>(problem, n);
@@ -190,15 +109,9 @@ __device__ __forceinline__ void specialise(const Problem& problem, Produce produ
       work(tile);
     }
   };
-  proxy_fence();
-  __syncthreads();
-  if (warp >= consumer_warps<C>) {
-    if constexpr (groups > 1) give_up_registers<producer_registers>();
-    if (warp == consumer_warps<C>) for_each_tile(produce);
-  } else {
-    if constexpr (groups > 1) take_registers<consumer_registers>();
-    for_each_tile([&](const Tile& tile) { consume(tile, warp); });
-  }
+  specialise_warps<C.tile_rows / 64>(
+      [&] { for_each_tile(produce); },
+      [&](int warp) { for_each_tile([&](const Tile& tile) { consume(tile, warp); }); });
 }
 
 }  // namespace ww::attention

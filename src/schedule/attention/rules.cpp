@@ -2,10 +2,10 @@
 
 #include <map>
 
-#include "base/error.h"
 #include "base/overloaded.h"
 #include "kernel/device_names.h"
 #include "schedule/attention/positions.h"
+#include "schedule/emit/arithmetic.h"
 
 namespace warpweld::attention {
 namespace {
@@ -93,30 +93,23 @@ class RuleWriter {
   Value compute(const Term& term) {
     std::vector<Value> operands;
     for (const TermId operand : term.operands) operands.push_back(values_.at(operand));
-    return std::visit(
-        Overloaded{
-            [&](const term::Constant& op) { return literal(value_of(op, term.dtype), term.dtype); },
-            [&](const term::HostScalar& op) { return b_.host_scalar(op.position, term.dtype); },
-            [&](const term::Index& op) {
-              return term.dtype == DType::Bool ? condition(op.value) : integer(op.value);
-            },
-            [&](const term::Load& op) { return load(op, term.dtype); },
-            [&](const term::Checked& op) {
-              return b_.function(index_or_zero, op.wraps_negative ? "true" : "false")(
-                  {operands.front(), integer(op.extent), condition(op.condition), *faulted_});
-            },
-            [&](const term::AfterChecks&) { return operands.front(); },
-            [&](const term::Elementwise& op) {
-              if (op.op == ScalarOp::Tanh && term.dtype == DType::Float32)
-                return b_.function(approximate_tanh)(operands);
-              return b_.apply(op.op, computed_as(scores_.segment[term.operands.back()].dtype), operands);
-            },
-            [&](const term::Cast&) { return b_.cast(operands.front(), term.dtype); },
-            [](const auto&) -> Value {
-              throw InternalError("a score depends on a reduction that is not in memory");
-            },
-        },
-        term.op);
+    const auto arithmetic = [&] { return emit_arithmetic(b_, scores_.segment, term, operands); };
+    return std::visit(Overloaded{
+                          [&](const term::Index& op) {
+                            return term.dtype == DType::Bool ? condition(op.value) : integer(op.value);
+                          },
+                          [&](const term::Load& op) { return load(op, term.dtype); },
+                          [&](const term::Checked& op) {
+                            return b_.function(index_or_zero, op.wraps_negative ? "true" : "false")(
+                                {operands.front(), integer(op.extent), condition(op.condition), *faulted_});
+                          },
+                          [&](const term::Elementwise& op) {
+                            const bool is_soft_cap = op.op == ScalarOp::Tanh && term.dtype == DType::Float32;
+                            return is_soft_cap ? b_.function(approximate_tanh)(operands) : arithmetic();
+                          },
+                          [&](const auto&) { return arithmetic(); },
+                      },
+                      term.op);
   }
 
   KernelBuilder& b_;

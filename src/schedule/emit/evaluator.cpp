@@ -3,21 +3,15 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/overloaded.h"
 #include "kernel/device_names.h"
+#include "schedule/emit/arithmetic.h"
 
 namespace warpweld {
 namespace {
 
 constexpr DeviceName scatter_sum{"atomics.cuh", "scatter_sum"};
 constexpr DeviceName scatter_max{"atomics.cuh", "scatter_max"};
-
-bool selects_integer(ScalarOp op, DType dtype) {
-  const bool selects =
-      op == ScalarOp::Where || op == ScalarOp::Maximum || op == ScalarOp::Minimum || op == ScalarOp::Abs;
-  return selects && !is_float(dtype) && dtype != DType::Bool && dtype != DType::Int64;
-}
 
 // A store rounds, so a rounding just before it need not be emitted.
 TermId stored_term(const Segment& segment, const Store& store) {
@@ -77,10 +71,9 @@ std::optional<Expr> Evaluator::bits_of_index(const Term& term, ScalarOp op, cons
 Value Evaluator::compute(const Term& term, const Place& place) {
   std::vector<Value> operands;
   for (const TermId operand : term.operands) operands.push_back((*this)[operand]);
+  const auto arithmetic = [&] { return emit_arithmetic(b(), segment(), term, operands); };
   return std::visit(
       Overloaded{
-          [&](const term::Constant& op) { return literal(value_of(op, term.dtype), term.dtype); },
-          [&](const term::HostScalar& op) { return b().host_scalar(op.position, term.dtype); },
           [&](const term::Index& op) { return index_value(term, at(place, op.value)); },
           [&](const term::Load& op) {
             const Location location = locate(op.buffer, term.dtype, op.offset, place);
@@ -91,21 +84,11 @@ Value Evaluator::compute(const Term& term, const Place& place) {
             return b().function(cuh::checked, b().index_type(), op.wraps_negative ? "true" : "false")(
                 {operands.front(), b().integer(op.extent), lane_is_live(place, at(place, op.condition))});
           },
-          [&](const term::AfterChecks&) { return operands.front(); },
           [&](const term::Elementwise& op) {
-            if (const std::optional<Expr> bits = bits_of_index(term, op.op, place))
-              return index_value(segment()[term.operands[0]], *bits);
-            const Value result =
-                b().apply(op.op, computed_as(segment()[term.operands.back()].dtype), operands);
-            return selects_integer(op.op, term.dtype) ? b().function(cuh::opaque)({result}) : result;
+            const std::optional<Expr> bits = bits_of_index(term, op.op, place);
+            return bits ? index_value(segment()[term.operands[0]], *bits) : arithmetic();
           },
-          [&](const term::Cast&) { return b().cast(operands.front(), term.dtype); },
-          [&](const term::Result& op) {
-            return operands.front().member(concat("result<", op.position, ">"))({});
-          },
-          [](const term::Combine&) -> Value {
-            throw InternalError("a reduction is used before it is complete");
-          },
+          [&](const auto&) { return arithmetic(); },
       },
       term.op);
 }

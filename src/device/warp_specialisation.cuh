@@ -1,0 +1,103 @@
+// The pipeline of a block on sm_90a: a producer warp fills a ring of stages with TMA, and consumer warpgroups
+// multiply what is in them with wgmma.
+#pragma once
+
+#include "warp.cuh"
+#include "wgmma.cuh"
+
+namespace ww {
+
+__device__ __forceinline__ SharedAddress dynamic_shared_memory() {
+  extern __shared__ __align__(1024) unsigned char pipeline_shared[];
+  return SharedAddress(
+      u32(uniform(SharedAddress(pipeline_shared).bits)));  // Or descriptors are built per lane.
+}
+
+// One thread's position in a ring of `Stages` buffers of `Bytes` each.
+template <int Stages, int Bytes>
+class Ring {
+ public:
+  static constexpr int bytes = Stages * Bytes, barrier_bytes = Stages * 16;
+
+  __device__ __forceinline__ Ring(SharedAddress buffers, SharedAddress barriers)
+      : buffers_(buffers), barriers_(barriers) {}
+
+  __device__ __forceinline__ void initialise(u32 consumer_warps, u32 producer_warps = 1) const {
+    if (threadIdx.x != 0) return;
+#pragma unroll
+    for (int stage = 0; stage < Stages; ++stage) {
+      barrier_init(Barrier(barriers_ + 16 * stage), producer_warps);
+      barrier_init(Barrier(barriers_ + 16 * stage + 8), consumer_warps);
+    }
+  }
+
+  __device__ __forceinline__ SharedAddress start() const { return buffers_; }
+  __device__ __forceinline__ u32 stage() const { return stage_; }
+  __device__ __forceinline__ u32 offset() const { return stage_ * Bytes; }
+  __device__ __forceinline__ SharedAddress buffer() const { return buffers_ + offset(); }
+  __device__ __forceinline__ Barrier full() const { return Barrier(barriers_ + 16 * stage_); }
+  __device__ __forceinline__ Barrier empty() const { return Barrier(barriers_ + 16 * stage_ + 8); }
+
+  __device__ __forceinline__ void advance() {
+    if (Stages == 1 || ++stage_ == Stages) stage_ = 0, parity_ ^= 1;
+  }
+
+  // The producer's turn: `copy(buffer, full)` starts copies of `bytes` in all.
+  template <class Copy>
+  __device__ __forceinline__ void fill(u32 bytes, Copy copy) {
+    barrier_wait(empty(), parity_ ^ 1);
+    if (elected()) {
+      barrier_expect(full(), bytes);
+      copy(buffer(), full());
+    }
+    advance();
+  }
+
+  // The same for a warp that stores its share of the buffer itself.
+  template <class Store>
+  __device__ __forceinline__ void write(Store store) {
+    barrier_wait(empty(), parity_ ^ 1);
+    store(buffer());
+    warp_proxy_fence();
+    if (elected()) barrier_arrive(full());
+    advance();
+  }
+
+  // A consumer's. One that has loaded from the stage itself calls warp_proxy_fence() before it releases it.
+  __device__ __forceinline__ void wait() const { barrier_wait(full(), parity_); }
+  __device__ __forceinline__ static void release(Barrier empty) {
+    if (elected()) barrier_arrive(empty);
+  }
+  __device__ __forceinline__ void release() {
+    release(empty());
+    advance();
+  }
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) wait(), release();
+  }
+
+ private:
+  SharedAddress buffers_, barriers_;
+  u32 stage_ = 0, parity_ = 0;
+};
+
+// Runs `consume(warp)` in the first `Groups` warpgroups, and `produce()` in one warp of the next, which gives
+// its registers to the others. Barriers have been initialised.
+template <int Groups, class Produce, class Consume>
+__device__ __forceinline__ void specialise_warps(Produce produce, Consume consume) {
+  constexpr int producer_registers = Groups == 2 ? 24 : 32;
+  constexpr int consumer_registers = Groups == 2 ? 240 : Groups == 3 ? 160 : 112;
+  const int warp = uniform(threadIdx.x / 32);
+  proxy_fence();
+  __syncthreads();
+  if (warp >= 4 * Groups) {
+    if constexpr (Groups > 1) give_up_registers<producer_registers>();
+    if (warp == 4 * Groups) produce();
+  } else {
+    if constexpr (Groups > 1) take_registers<consumer_registers>();
+    consume(warp);
+  }
+}
+
+}  // namespace ww
