@@ -7,7 +7,7 @@ from torch import fx
 
 from warpweld import compat
 from warpweld.errors import Error
-from warpweld.frontend import placement
+from warpweld.frontend import effects, placement
 from warpweld.frontend.routes import compile_module, compile_with_lists
 from warpweld.options import Options
 
@@ -21,6 +21,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     try:
         chosen = Options.parse(options, mode)
+        if reason := effects.reason_for_eager(module):
+            return effects.in_eager(module, reason, chosen)
         if reason := placement.reason_for_aten(compat.example_tensors(module)):
             return placement.in_aten(module, reason, chosen)
         if compat.would_drop_a_scalar_update(module):

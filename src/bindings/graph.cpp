@@ -122,6 +122,7 @@ void bind_graph(nb::module_& module) {
       .def("window", &GraphBuilder::window)
       .def("update", &GraphBuilder::update)
       .def("external", &GraphBuilder::external)
+      .def("barrier", &GraphBuilder::barrier)
       .def("returned", &GraphBuilder::returned)
       .def("finish", [](GraphBuilder& builder, std::vector<NodeId> outputs) {
         return std::move(builder).finish(std::move(outputs));

@@ -88,6 +88,7 @@ std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<
   std::vector<std::size_t> after_writes(buffers.size()), after_uses(buffers.size());
 
   for (Task& task : tasks) {
+    if (task.is_barrier) batches_like.clear();
     std::size_t earliest = 0, place = batches.size();
     for (const BufferId buffer : task.reads) earliest = std::max(earliest, after_writes[index_of(buffer)]);
     for (const BufferId buffer : task.writes) earliest = std::max(earliest, after_uses[index_of(buffer)]);

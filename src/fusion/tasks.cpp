@@ -70,6 +70,7 @@ class TaskMaker {
     for (const NodeId output : graph_.outputs) outputs.push_back(*placement(output));
     write_back(updates);
     link_through_buffers();
+    link_through_barriers();
     return {std::move(memory_.buffers), std::move(tasks_), std::move(outputs)};
   }
 
@@ -126,6 +127,7 @@ class TaskMaker {
         task.reads.insert(placement(operand)->buffer);
       }
     }
+    task.is_barrier = external.is_barrier;
     const int index = task_of_external_[id] = static_cast<int>(tasks_.size());
     if (external.has_effects) {
       if (last_with_effects_) task.after.insert(*last_with_effects_);
@@ -270,6 +272,16 @@ class TaskMaker {
         writers[index_of(buffer)].push_back(i);
       }
       for (const BufferId buffer : task.reads) readers[index_of(buffer)].push_back(i);
+    }
+  }
+
+  void link_through_barriers() {
+    std::optional<int> last;
+    for (int i = 0; i < std::ssize(tasks_); ++i) {
+      if (last) tasks_[i].after.insert(*last);
+      if (!tasks_[i].is_barrier) continue;
+      for (int earlier = last.value_or(0); earlier < i; ++earlier) tasks_[i].after.insert(earlier);
+      last = i;
     }
   }
 

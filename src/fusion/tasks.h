@@ -28,7 +28,8 @@ struct AttentionPass {
 struct Task {
   std::variant<Loop, ExternalStep, AttentionPass> work;
   std::set<BufferId> reads, writes;
-  std::set<int> after;  // The tasks that must run first.
+  std::set<int> after;      // The tasks that must run first.
+  bool is_barrier = false;  // No other task may pass it.
 };
 
 struct Tasks {

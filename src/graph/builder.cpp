@@ -298,6 +298,12 @@ NodeId GraphBuilder::external(int call, std::vector<NodeId> operands, std::vecto
              std::move(operands));
 }
 
+NodeId GraphBuilder::barrier(int call, std::vector<NodeId> operands, std::vector<Expr> sizes) {
+  return add(op::External{call, std::move(sizes), /*has_effects=*/true, /*keeps_nothing=*/false,
+                          /*is_barrier=*/true},
+             DType::Bool, {}, std::move(operands));
+}
+
 NodeId GraphBuilder::returned(NodeId external, int position, DType dtype, Shape shape,
                               std::vector<Expr> strides) {
   return add(op::Returned{position, std::move(strides)}, dtype, std::move(shape), {external});

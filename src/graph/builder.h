@@ -63,6 +63,8 @@ class GraphBuilder {
 
   NodeId external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes, bool has_effects,
                   bool keeps_nothing);
+  // An external call that no work passes. A value that is used on both sides should be made resident first.
+  NodeId barrier(int call, std::vector<NodeId> operands, std::vector<Expr> sizes);
   NodeId returned(NodeId external, int position, DType dtype, Shape shape, std::vector<Expr> strides);
 
   Graph finish(std::vector<NodeId> outputs) &&;

@@ -131,6 +131,7 @@ struct External {
   std::vector<Expr> sizes;  // Evaluated for the host.
   bool has_effects;         // Never dropped, and kept in order with the others that have effects.
   bool keeps_nothing;       // Its results are new memory, and it holds on to neither them nor its operands.
+  bool is_barrier = false;  // Whatever is stored runs on the side of it where its node stands.
   auto operator<=>(const External&) const = default;
 };
 

@@ -61,6 +61,8 @@ bool is_constant(const Node& node, double value) {
 Graph merge_duplicates(const Graph& graph) {
   std::map<std::tuple<std::vector<NodeId>, DType, Op, Shape>, NodeId> known;
   return rewrite(graph, [&](Graph& result, Node node, NodeId) {
+    // What lies in memory may be different after a barrier.
+    if (const auto* call = node.as<op::External>(); call != nullptr && call->is_barrier) known.clear();
     if (node.is<op::Store>() || node.is<op::Scatter>() || node.is<op::Update>() || node.is<op::External>())
       return result.add(std::move(node));
     const auto [entry, is_new] = known.try_emplace({node.operands, node.dtype, node.op, node.shape});

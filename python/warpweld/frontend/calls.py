@@ -47,7 +47,10 @@ def is_tile_kernel(step: Step) -> bool:
 
 
 def has_effects(step: Step) -> bool:
-    """Whether a call must be made even if its result is unused, and in its place among the others that must."""
+    """Whether a call must be made even if its result is unused, and in its place among the others that must.
+
+    Kernels still pass it, unless it is one of `effects.is_barrier`.
+    """
     if not isinstance(step.target, compat.OpOverload):
         return step.target is random.seeds or isinstance(step.target, compat.HigherOrderOperator)
     is_foreign = step.target.namespace not in ("aten", "prims")

@@ -19,7 +19,7 @@ from warpweld.attention import drop_copies_of_results, fusing_attention
 from warpweld.compat import aot
 from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError, notify_once
-from warpweld.frontend import cudagraphs, faults, placement, saved_layouts, saving, seeds
+from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.decompositions import decompositions
 from warpweld.frontend.translate import home_device
@@ -126,6 +126,7 @@ def trace_passes(
 
     def compile_pass(convention: Convention, graph: fx.GraphModule, examples: Sequence[Any]) -> Pass:
         traced = trace.read(graph, examples)
+        effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
         compiled = Pass(traced, convention, options)
         compiled.post_compile()

@@ -9,7 +9,7 @@ from torch import fx
 from warpweld import compat
 from warpweld.compat import aot
 from warpweld.errors import AssumptionError, CompilerFault, OverlapError, UserError
-from warpweld.frontend import lost_writes, placement
+from warpweld.frontend import effects, lost_writes, placement
 from warpweld.frontend.passes import Pass, sharing_storage, trace_passes
 from warpweld.options import Options
 
@@ -43,6 +43,8 @@ def _reason_to_distrust(forward: Pass, inputs: Sequence[Any]) -> str | None:
     convention = forward.convention
     if convention.views_arguments and convention.arguments < len(inputs) and sharing_storage(inputs):
         return "PyTorch would take a returned view of overlapping arguments from their whole storage"
+    if reason := effects.reason_to_distrust(forward.trace, convention.written):
+        return reason
     return lost_writes.reason_to_distrust(forward.trace, convention.written)
 
 

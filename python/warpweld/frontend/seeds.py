@@ -5,6 +5,7 @@ import operator
 from torch import fx
 
 from warpweld.compat import aot
+from warpweld.frontend import effects
 from warpweld.lowering.own_operators import ops
 from warpweld.lowering.random import seeds
 from warpweld.trace import Step, Trace
@@ -17,11 +18,14 @@ def keep_seeds(joint: fx.GraphModule) -> None:
 
 
 def merge_seeds(trace: Trace) -> None:
-    by_device: dict[object, list[Step]] = {}
+    """Not across a barrier, which may seed the generator."""
+    groups: dict[tuple[object, int], list[Step]] = {}
+    barriers = 0
     for step in trace.steps:
+        barriers += effects.is_barrier(step)
         if step.target is ops.seed.default:
-            by_device.setdefault(step.args[0], []).append(step)
-    for device, steps in by_device.items():
+            groups.setdefault((step.args[0], barriers), []).append(step)
+    for (device, _), steps in groups.items():
         types = tuple(step.type for step in steps)
         merged = Step("call", f"all_{steps[0].name}", seeds, types, (len(steps), device))
         trace.steps.insert(trace.steps.index(steps[0]), merged)

@@ -18,7 +18,7 @@ import torch
 from warpweld import compat
 from warpweld._core import MOST_AXES, Expr, equal
 from warpweld.errors import UserError
-from warpweld.frontend import calls
+from warpweld.frontend import calls, effects
 from warpweld.frontend.calls import Call, Held
 from warpweld.frontend.runner import Surroundings
 from warpweld.frontend.sizes import Sizes
@@ -81,6 +81,8 @@ class Translator:
 
         for origin, step in enumerate(trace.steps):
             self.graph.builder.set_origin(origin)
+            if effects.is_barrier(step):
+                self._store_live_tensors(origin)
             self._bindings[step] = self._translate(step)
 
     def binding(self, step: Step) -> Any:
@@ -319,6 +321,18 @@ class Translator:
 
     # External calls
 
+    @functools.cached_property
+    def _last_uses(self) -> dict[Step, int]:
+        steps = self.trace.steps
+        last = {each: place for place, step in enumerate(steps) for each in step.inputs}
+        substitute(self.trace.results, Step, lambda result: last.update({result: len(steps)}))
+        return last
+
+    def _store_live_tensors(self, place: int) -> None:
+        """Ahead of a barrier. Otherwise their users would compute them, on its other side."""
+        live = [bound for step, bound in self._bindings.items() if self._last_uses.get(step, 0) > place]
+        substitute(live, Tensor, Tensor.settle)
+
     def _call(self, step: Step, reason: str) -> Any:
         call, operands, sizes = calls.bind(
             step.target, *substitute((step.args, step.kwargs), Step, self.binding)
@@ -354,6 +368,8 @@ class Translator:
         in_order = calls.has_effects(step) or bool(call.reads or call.keeps)
         nodes = [each.readable() if calls.is_library(step.target) else each.resident() for each in operands]
         self.externals.append((step, call, reason))
+        if effects.is_barrier(step):
+            return self.graph.builder.barrier(len(self.externals) - 1, nodes, sizes)
         return self.graph.builder.external(
             len(self.externals) - 1, nodes, sizes, in_order, calls.is_library(step.target) and not call.keeps
         )

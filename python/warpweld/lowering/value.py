@@ -440,6 +440,11 @@ class Tensor(Value):
             return self.lies_in(self._place())
         return self.memory
 
+    def settle(self) -> None:
+        """Puts it in memory, from where all later users load it."""
+        for tensor in (self.root, self):
+            tensor.node = tensor.resident()
+
     def readable(self) -> int:
         """Like `resident`, for one who only reads: a copy can then share the memory of its original."""
         if self.memory is not None:
