@@ -88,14 +88,21 @@ __device__ __forceinline__ void barrier_wait_for_peers(Barrier barrier, u32 pari
 #endif
 }
 
+// Where a bulk load puts its bytes in the block's own memory. For sm_120, ptxas turns a load into the
+// cluster's memory into a call of the driver, for whose stack the driver reserves gigabytes.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define WW_OWN_SHARED ".shared::cta"
+#else
+#define WW_OWN_SHARED ".shared::cluster"
+#endif
+
 // In all bulk copies, both addresses and the size are multiples of 16.
 __device__ __forceinline__ void bulk_load(SharedAddress target, const void* source, u32 bytes,
                                           Barrier barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          target.bits),
-      "l"(source), "r"(bytes), "r"(barrier.address.bits)
-      : "memory");
+  asm volatile("cp.async.bulk" WW_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(target.bits), "l"(source), "r"(bytes), "r"(barrier.address.bits)
+               : "memory");
 }
 
 __device__ __forceinline__ void bulk_store(void* target, SharedAddress source, u32 bytes) {

@@ -101,7 +101,7 @@ __device__ __forceinline__ T floor_div(T a, T b) {
 template <class T>
 __device__ __forceinline__ T maximum(T a, T b) {
   if constexpr (same<T, float>) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
     return a;
   } else if constexpr (same<T, double>) {
     return a != a ? a : b != b ? b : ::fmax(a, b);
@@ -113,7 +113,7 @@ __device__ __forceinline__ T maximum(T a, T b) {
 template <class T>
 __device__ __forceinline__ T minimum(T a, T b) {
   if constexpr (same<T, float>) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
     return a;
   } else if constexpr (same<T, double>) {
     return a != a ? a : b != b ? b : ::fmin(a, b);

@@ -23,7 +23,7 @@ __device__ __forceinline__ void prefetch(const TensorMap& map) {
 #define WW_TENSOR_COPIES(RANK, COORDINATES, PARAMETERS, ...)                                              \
   __device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier, \
                                               WW_LIST PARAMETERS) {                                       \
-    asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"      \
+    asm volatile("cp.async.bulk.tensor." RANK WW_OWN_SHARED ".global.mbarrier::complete_tx::bytes"        \
                  " [%0], [%1, {" COORDINATES "}], [%2];"                                                  \
                  :: "r"(target.bits), "l"(&map), "r"(barrier.address.bits), __VA_ARGS__ : "memory");      \
   }                                                                                                       \

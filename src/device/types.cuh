@@ -1,4 +1,7 @@
 // The element types, and conversions between them that round as PyTorch's do.
+//
+// In all device headers, only a volatile `asm` may have a tied operand such as "+r". NVRTC 13.0 can move any
+// other out of a loop and leave behind the copy that fills its register.
 #pragma once
 
 namespace ww {
@@ -64,8 +67,8 @@ __device__ __forceinline__ To copy_bits(const From& from) {
 //   int(short(-x))           does not wrap
 template <class T>
 __device__ __forceinline__ T opaque(T value) {
-  u32 bits = value;
-  asm("add.u32 %0, %0, %1;" : "+r"(bits) : "r"(blockIdx.y));
+  u32 bits;
+  asm("add.u32 %0, %1, %2;" : "=r"(bits) : "r"(u32(value)), "r"(blockIdx.y));
   return T(bits);
 }
 

@@ -31,19 +31,17 @@ class Dropout {
   template <int Count>
   __device__ __forceinline__ void negate_dropped(float (&weights)[Count], const Patch& patch) const {
     for_each_pair<Count / 2>(patch, [&](int j, u32 bits) {
-      if constexpr (keeps_nans)
-        asm("{ .reg .pred p, q; setp.lt.f16x2 p|q, %2, %3; @p neg.f32 %0, %0; @q neg.f32 %1, %1; }"
-            : "+f"(weights[2 * j]), "+f"(weights[2 * j + 1])
-            : "r"(bits), "r"(thresholds));
-      else
-        asm("{ .reg .pred p, q; setp.ltu.f16x2 p|q, %2, %3; @p neg.f32 %0, %0; @q neg.f32 %1, %1; }"
-            : "+f"(weights[2 * j]), "+f"(weights[2 * j + 1])
-            : "r"(bits), "r"(thresholds));
+      float &low = weights[2 * j], &high = weights[2 * j + 1];
+      asm("{ .reg .pred p, q; .reg .f32 a, b; setp.%6.f16x2 p|q, %4, %5; mov.f32 a, %2; mov.f32 b, %3;"
+          " @p neg.f32 a, a; @q neg.f32 b, b; mov.f32 %0, a; mov.f32 %1, b; }"
+          : "=f"(low), "=f"(high)
+          : "f"(low), "f"(high), "r"(bits), "r"(thresholds), "C"(keeps_nans ? less : less_or_nan));
     });
   }
 
  private:
   static constexpr int rounds = 7;
+  static constexpr char less[] = "lt", less_or_nan[] = "ltu";
 
   // Of the 65536 patterns of a float16, from the lowest up, as many lie below the threshold as are dropped.
   static constexpr int negatives = 0x7c00, zeros = 2, nans = 2046, minus_infinity = 0xfc00;

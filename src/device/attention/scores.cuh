@@ -130,7 +130,7 @@ __device__ __forceinline__ i64 index_or_zero(i64 index, i64 extent, bool used, b
 
 // Within 2^-11 of the result, which is as much as scores in float16 keep.
 __device__ __forceinline__ float approximate_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 
