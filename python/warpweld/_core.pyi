@@ -218,6 +218,7 @@ class PyTorch:
         restore_device: Any,
         dtypes: tuple[Any, ...],
         while_waiting: Any,
+        has_peers: Any,
     ) -> None: ...
 
 class ProgramOptions:
@@ -230,6 +231,7 @@ class ProgramOptions:
         wide_offsets: bool,
         plan: int | None,
         broken_scheduler: str,
+        cooperative: bool | None = None,
     ) -> None: ...
 
 class SymbolKind(enum.Enum):

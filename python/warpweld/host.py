@@ -30,7 +30,14 @@ def pytorch() -> _core.PyTorch:
         restore_device=torch.cuda._maybe_exchange_device,
         dtypes=tuple(TORCH_DTYPES.values()),
         while_waiting=progress.showing if progress.has_terminal() else None,
+        has_peers=has_peers,
     )
+
+
+def has_peers() -> bool:
+    """Whether the process is one of several ranks, whose kernels wait for each other."""
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def constant_for_dynamo(function: Function) -> Function:

@@ -33,6 +33,7 @@ overrides_in_force: ContextVar[Overrides | None] = ContextVar("overrides", defau
 @dataclasses.dataclass(frozen=True)
 class Options:
     autotune: bool = False
+    cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
     cudagraphs: bool = False
     debug: bool = False
     strict: bool = False
@@ -42,7 +43,7 @@ class Options:
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         if mode is not None and mode not in _MODES:
             raise UserError(f"unknown mode {mode!r}. The modes are {', '.join(_MODES)}.")
-        known = [field.name for field in dataclasses.fields(Options) if field.type == "bool"]
+        known = [field.name for field in dataclasses.fields(Options) if field.type in ("bool", "bool | None")]
         chosen: dict[str, Any] = dict.fromkeys(_MODES[mode or "default"], True)
         for name, value in (options or {}).items():
             if name not in known:

@@ -1,6 +1,7 @@
 """The process's one runtime: NVRTC, the kernel cache, the GPUs and the emulator."""
 
 import functools
+import os
 from dataclasses import dataclass
 
 from warpweld import _core
@@ -16,6 +17,8 @@ class Stats:
 
 def _nvrtc_path() -> str:
     """Prefers the NVRTC that PyTorch loaded or installed. Without one, the core searches and reports."""
+    if os.environ.get("WARPWELD_NVRTC"):
+        return ""  # The core takes that one.
     from cuda import pathfinder
 
     try:

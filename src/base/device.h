@@ -9,7 +9,8 @@
 namespace warpweld {
 
 inline constexpr int warp_size = 32;
-inline constexpr int vector_bytes = 16;  // The widest access of one thread.
+inline constexpr int vector_bytes = 16;            // The widest access of one thread.
+inline constexpr int portable_cluster_blocks = 8;  // Every GPU that has clusters holds one of so many.
 
 struct Device {
   std::string architecture;  // As NVRTC spells it: "sm_80", "sm_90a".
@@ -25,6 +26,7 @@ struct Device {
   bool has_bulk_copy = false;  // cp.async.bulk, transaction barriers and elect.sync.
   bool has_wgmma = false;
   bool has_dependent_launch = false;
+  bool has_cooperative_launch = true;  // Whether a kernel's blocks may wait for all the others.
 
   bool operator==(const Device&) const = default;
 };

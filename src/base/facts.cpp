@@ -26,6 +26,10 @@ Expr Facts::without_stand_ins(const Expr& e) const {
   });
 }
 
+void Facts::move_to(const std::vector<std::int64_t>& symbols) {
+  std::ranges::copy(symbols, symbols_.begin());
+}
+
 Facts::Range Facts::range(const Expr& size) {
   const std::int64_t value = hint(size);
   Range range{value, value};

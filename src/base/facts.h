@@ -39,6 +39,9 @@ class Facts {
   Expr stand_in(std::int64_t value);
   Expr without_stand_ins(const Expr& e) const;
 
+  // Goes on with another call, whose symbols satisfy the guards so far.
+  void move_to(const std::vector<std::int64_t>& symbols);
+
   // Conditions on symbols that hold in this call.
   const std::set<Expr>& guards() const { return guards_; }
 

@@ -66,6 +66,8 @@ class PyTorchHost final : public Host {
     }
   }
 
+  bool has_peers() override { return pytorch_.has_peers(); }
+
   Stream stream() override { return pytorch_.current_stream(interface_.ordinal); }
 
   void wait_for(const std::function<void()>& work) override { pytorch_.without_gil(work); }
@@ -141,8 +143,9 @@ std::span<PyObject* const> items_of(nb::handle sequence) {
 
 ProgramReport explain(const Executable& executable, const std::vector<std::int64_t>& symbols,
                       const std::vector<std::int64_t>& phases, const std::string& architecture) {
+  const bool has_peers = executable.pytorch().has_peers();
   const nb::gil_scoped_release unlocked;
-  return executable.program().explain(symbols, phases, device_named(architecture));
+  return executable.program().explain(symbols, phases, device_named(architecture), has_peers);
 }
 
 ExportedProgram export_source(const Executable& executable, const std::vector<std::int64_t>& symbols,
@@ -210,17 +213,19 @@ void bind_executable(nb::module_& module) {
       .def(
           "__init__",
           [](ProgramOptions* options, bool debug, bool autotune, const std::optional<std::string>& device,
-             bool wide_offsets, std::optional<int> plan, const std::string& broken_scheduler) {
+             bool wide_offsets, std::optional<int> plan, const std::string& broken_scheduler,
+             std::optional<bool> cooperative) {
             new (options)
                 ProgramOptions{.debug = debug,
                                .autotune = autotune,
+                               .cooperative = cooperative,
                                .device = device ? std::optional(device_named(*device)) : std::nullopt,
                                .force_wide_offsets = wide_offsets,
                                .plan = plan,
                                .broken_scheduler = broken_scheduler};
           },
-          "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(),
-          "broken_scheduler"_a);
+          "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(), "broken_scheduler"_a,
+          "cooperative"_a = nb::none());
 
   nb::enum_<SymbolSource::Kind>(module, "SymbolKind")
       .value("number", SymbolSource::Kind::Number)

@@ -63,6 +63,7 @@ class Executable {
   nb::list run(std::span<PyObject* const> arguments, nb::handle owner, nb::handle context) const;
 
   const Program& program() const { return program_; }
+  const PyTorch& pytorch() const { return pytorch_; }
 
  private:
   Runtime& runtime_;

@@ -95,12 +95,12 @@ void bind_pytorch(nb::module_& module) {
           "__init__",
           [](PyTorch* pytorch, const nb::capsule& table, Callable empty_cpu, Callable empty_cuda,
              Callable reinterpret, Callable exchange_device, Callable restore_device, const nb::tuple& dtypes,
-             Callable while_waiting) {
+             Callable while_waiting, Callable has_peers) {
             new (pytorch) PyTorch({table, empty_cpu, empty_cuda, reinterpret, exchange_device, restore_device,
-                                   dtypes, while_waiting});
+                                   dtypes, while_waiting, has_peers});
           },
           "exchange_table"_a, "empty_cpu"_a, "empty_cuda"_a, "reinterpret"_a, "exchange_device"_a.none(),
-          "restore_device"_a, "dtypes"_a, "while_waiting"_a.none());
+          "restore_device"_a, "dtypes"_a, "while_waiting"_a.none(), "has_peers"_a);
 }
 
 }  // namespace warpweld::bindings

@@ -21,6 +21,7 @@ class PyTorch {
     nb::object restore_device;  // Makes a GPU current again, without creating a context on one that has none.
     nb::tuple dtypes;           // In the order of DType.
     nb::object while_waiting;   // Makes a context manager for long work, or is None.
+    nb::object has_peers;       // See Host.
   };
   explicit PyTorch(Functions functions);
 
@@ -34,6 +35,7 @@ class PyTorch {
   nb::object allocate(const TensorLayout& layout, int ordinal) const;
   nb::object reinterpret(nb::handle base, const TensorLayout& layout, std::int64_t offset) const;
   Stream current_stream(int ordinal) const;
+  bool has_peers() const { return nb::cast<bool>(functions_.has_peers()); }
   void without_gil(const std::function<void()>& work) const;
 
   // Makes a GPU current while it lives.

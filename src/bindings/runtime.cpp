@@ -22,7 +22,7 @@ void warn_of_race(const std::string& report) {
 
 void construct(Runtime* runtime, const std::string& nvrtc_path) {
   Settings settings = settings_from_environment();
-  settings.nvrtc_path = nvrtc_path;
+  if (settings.nvrtc_path.empty()) settings.nvrtc_path = nvrtc_path;
   settings.check_interrupt = [] {
     const nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -89,6 +89,11 @@ std::vector<KernelSource> side_by_side(std::vector<KernelSource> launches) {
       fewer.push_back(joined(std::span(members).subspan(first, std::min(most, members.size() - first))));
     }
   }
+  // What the GPU is likeliest to refuse goes first, while another plan can still take over.
+  std::ranges::stable_sort(fewer, std::greater(), [](const KernelSource& launch) {
+    const Grid& grid = launch.grid;
+    return std::pair(grid.cooperative ? grid.blocks[0].as_constant().value_or(1) : 0, grid.cluster_blocks);
+  });
   return fewer;
 }
 

@@ -40,6 +40,12 @@ std::shared_ptr<const Binding> CallCache::remember(Key key, const std::shared_pt
   return bindings_.try_emplace(std::string(bytes_of(key)), binding).first->second;
 }
 
+void CallCache::forget(const std::function<bool(const Variant&)>& is_unfit) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(variants_, [&](const auto& variant) { return is_unfit(*variant); });
+  std::erase_if(bindings_, [&](const auto& entry) { return is_unfit(*entry.second->variant); });
+}
+
 std::size_t CallCache::variant_count() const {
   const std::lock_guard lock(mutex_);
   return variants_.size();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -32,6 +33,9 @@ class CallCache {
   // Keeps the binding and its variant. Returns the key's binding, which may be one that another thread kept
   // first.
   std::shared_ptr<const Binding> remember(Key key, const std::shared_ptr<const Binding>& binding);
+
+  // Drops these variants and their bindings.
+  void forget(const std::function<bool(const Variant&)>& is_unfit);
 
   std::size_t variant_count() const;
 

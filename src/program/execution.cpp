@@ -9,31 +9,48 @@ namespace {
 
 class Execution {
  public:
-  Execution(const Binding& binding, const Invocation& invocation, Host& host, Runtime& runtime)
+  Execution(const Binding& binding, const Invocation& invocation, Host& host, Runtime& runtime,
+            const StepDown& step_down, Stream stream)
       : binding_(binding),
         variant_(*binding.variant),
+        invocation_(invocation),
         host_(host),
         runtime_(runtime),
+        step_down_(step_down),
         buffers_(host, binding.buffers.size() + 1),
-        launcher_(binding, invocation.scalars, variant_.executor.is_emulator() ? nullptr : host.stream()) {}
+        launcher_(binding, invocation.scalars, stream) {}
 
-  void take_inputs(const Invocation& invocation, References& inputs) {
-    for (std::size_t position = 0; position < invocation.inputs.size(); ++position) {
+  void take_inputs(References& inputs) {
+    for (std::size_t position = 0; position < invocation_.inputs.size(); ++position) {
       const std::optional<BufferId> id = binding_.input_buffers[position];
       if (!id) continue;
-      const TensorView& input = invocation.inputs[position];
-      if (binding_.buffers[index_of(*id)].is_addressed) check_reachable(input, position, invocation.ordinal);
+      const TensorView& input = invocation_.inputs[position];
+      if (binding_.buffers[index_of(*id)].is_addressed) check_reachable(input, position, invocation_.ordinal);
       buffers_[index_of(*id)] = {inputs.take(position).handle, input.data};
     }
-    for (std::size_t position = 0; position < invocation.inputs.size(); ++position) inputs.release(position);
+    for (std::size_t position = 0; position < invocation_.inputs.size(); ++position) inputs.release(position);
   }
 
-  void run_steps() {
-    release_dead(0);
-    for (std::size_t step = 0; step < binding_.steps.size(); ++step) {
-      std::visit([&](const auto& kind) { run(kind); }, binding_.steps[step]);
+  void run_from(std::size_t first_step, std::span<Handle> outputs) {
+    release_dead(first_step);
+    for (std::size_t step = first_step; step < binding_.steps.size(); ++step) {
+      try {
+        std::visit([&](const auto& kind) { run(kind); }, binding_.steps[step]);
+      } catch (const LaunchRefused& refusal) {
+        return hand_over(*step_down_(binding_, refusal), step, outputs);
+      }
       release_dead(step + 1);
     }
+    give_outputs(outputs);
+  }
+
+ private:
+  // No step is repeated, so an argument is updated once. This execution lives on, since its pool may hold
+  // buffers.
+  void hand_over(const Binding& substitute, std::size_t step, std::span<Handle> outputs) {
+    Execution rest(substitute, invocation_, host_, runtime_, step_down_, launcher_.stream());
+    for (std::size_t id = 0; id < variant_.first_workspace; ++id) rest.buffers_[id] = buffers_.take(id);
+    rest.run_from(step, outputs);
   }
 
   void give_outputs(std::span<Handle> outputs) {
@@ -45,7 +62,6 @@ class Execution {
     for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i] = made.take(i).handle;
   }
 
- private:
   // An input that only external calls see may be anywhere.
   static void check_reachable(const TensorView& input, std::size_t position, int ordinal) {
     if (input.ordinal != ordinal) {
@@ -88,7 +104,7 @@ class Execution {
   // Allocates the buffer if this is its first use.
   const HostTensor& provide(BufferId id) {
     HostTensor& tensor = buffers_[index_of(id)];
-    if (tensor.handle != nullptr) return tensor;
+    if (tensor.handle != nullptr || tensor.data != nullptr) return tensor;
     const bound::Buffer& buffer = binding_.buffers[index_of(id)];
     if (buffer.pool_offset) {
       tensor.data = pool() + *buffer.pool_offset;
@@ -118,8 +134,10 @@ class Execution {
 
   const Binding& binding_;
   const Variant& variant_;
+  const Invocation& invocation_;
   Host& host_;
   Runtime& runtime_;
+  const StepDown& step_down_;
   References buffers_;  // By id, and then the pool of zeroed workspaces.
   Launcher launcher_;
   std::vector<Handle> operands_;
@@ -128,11 +146,11 @@ class Execution {
 }  // namespace
 
 void execute(const Binding& binding, const Invocation& invocation, References& inputs, Host& host,
-             Runtime& runtime, std::span<Handle> outputs) {
-  Execution execution(binding, invocation, host, runtime);
-  execution.take_inputs(invocation, inputs);
-  execution.run_steps();
-  execution.give_outputs(outputs);
+             Runtime& runtime, std::span<Handle> outputs, const StepDown& step_down) {
+  Stream stream = binding.variant->executor.is_emulator() ? nullptr : host.stream();
+  Execution execution(binding, invocation, host, runtime, step_down, stream);
+  execution.take_inputs(inputs);
+  execution.run_from(0, outputs);
 }
 
 }  // namespace warpweld

@@ -46,7 +46,6 @@ std::string show(const LaunchShape& shape) {
   std::string text = concat("{.blocks = ", braces(shape.blocks), ", .threads = ", braces(shape.threads));
   if (shape.shared_bytes > 0) text += concat(", .shared_bytes = ", shape.shared_bytes);
   if (shape.cluster_blocks > 1) text += concat(", .cluster_blocks = ", shape.cluster_blocks);
-  if (shape.cooperative) text += ", .cooperative = true";
   if (shape.dependent) text += ", .dependent = true";
   return text + "}";
 }

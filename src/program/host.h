@@ -47,6 +47,10 @@ class Host {
   virtual void call(int call, std::span<const Handle> operands, std::span<const std::int64_t> sizes,
                     std::span<const WantedResult> wanted, std::span<HostTensor> results) = 0;
 
+  // Whether the GPU may be running kernels that wait for other processes, which in turn wait for this call.
+  // A kernel that needs the whole GPU could then never start. Asked only by calls that may have one.
+  virtual bool has_peers() { return false; }
+
   // The call has passed its checks and is compiled. Until now, it has had no effect.
   virtual void begin() {}
 

@@ -54,10 +54,23 @@ void Launcher::launch(const bound::Plan& plan, std::span<const HostTensor> buffe
     fill_arguments(launch, buffers);
     if (executor().is_emulator()) {
       emulate(launch, buffers);
-    } else {
+      continue;
+    }
+    try {
       launch.kernel->loaded->launch(launch.shape, parameters_, {}, stream_);
+    } catch (LaunchRefused& refusal) {
+      refusal.follows_an_effect = std::any_of(
+          plan.launches.data(), &launch, [&](const bound::Launch& earlier) { return has_effect(earlier); });
+      throw;
     }
   }
+}
+
+bool Launcher::has_effect(const bound::Launch& launch) const {
+  return std::ranges::any_of(launch.kernel->source.arguments, [&](const Argument& argument) {
+    const std::optional<BufferUse> use = buffer_use(argument);
+    return use && use->written && index_of(use->buffer) < binding_.variant->first_workspace;
+  });
 }
 
 void Launcher::fill_arguments(const bound::Launch& launch, std::span<const HostTensor> buffers) {

@@ -20,11 +20,12 @@ class Launcher {
   Executor& executor() const { return binding_.variant->executor; }
   Stream stream() const { return stream_; }
 
-  // `buffers` says where each buffer is, by id.
+  // `buffers` says where each buffer is, by id. May throw LaunchRefused.
   void launch(const bound::Plan& plan, std::span<const HostTensor> buffers);
 
  private:
   void fill_arguments(const bound::Launch& launch, std::span<const HostTensor> buffers);
+  bool has_effect(const bound::Launch& launch) const;
   TensorMap encode(const bound::Map& map, void* address) const;
   void emulate(const bound::Launch& launch, std::span<const HostTensor> buffers) const;
 

@@ -46,10 +46,11 @@ std::optional<std::string> flaw_of(const CompiledPlan& plan) {
 
 class PlanChooser {
  public:
-  PlanChooser(Partition& partition, Facts& facts, Runtime& runtime, Executor& executor, Flavor flavor,
+  PlanChooser(Partition& partition, const Target& target, Runtime& runtime, Executor& executor, Flavor flavor,
               std::string_view broken_scheduler)
       : partition_(partition),
-        facts_(facts),
+        device_(target.device),
+        facts_(target.facts),
         runtime_(runtime),
         executor_(executor),
         flavor_(flavor),
@@ -96,7 +97,10 @@ class PlanChooser {
              search.accepted.size() + search.on_trial.size() < search.wanted) {
         const Plan& plan = plans[search.next++];
         if (plan.is_last_resort && !search.flawed.empty()) continue;
-        search.fault = fault_of([&] { search.on_trial.push_back(lower(plan)); });
+        search.fault = fault_of([&] {
+          CompiledPlan trial = lower(plan);
+          if (is_allowed(trial)) search.on_trial.push_back(std::move(trial));
+        });
         lowered_any = true;
       }
     }
@@ -110,6 +114,15 @@ class PlanChooser {
       trial.kernels.push_back({std::move(source)});
     }
     return trial;
+  }
+
+  // The target may allow less than the GPU holds, and less than it did when the plans were made.
+  bool is_allowed(const CompiledPlan& plan) const {
+    return std::ranges::all_of(plan.kernels, [&](const CompiledKernel& kernel) {
+      const Grid& grid = kernel.source.grid;
+      return (!grid.cooperative || device_.has_cooperative_launch) &&
+             grid.cluster_blocks <= device_.max_cluster_blocks;
+    });
   }
 
   void compile_trials(std::span<Search> searches) {
@@ -165,6 +178,7 @@ class PlanChooser {
   }
 
   Partition& partition_;
+  const Device& device_;
   Facts& facts_;
   Runtime& runtime_;
   Executor& executor_;
@@ -197,27 +211,39 @@ Search begin_search(const Schedule& schedule, const ProgramOptions& options, con
   return {.schedule = &schedule, .wanted = options.autotune && !executor.is_emulator() ? tuned_plans : 1};
 }
 
+void note_residency(const CompiledStep& step, Variant& variant) {
+  for (const CompiledPlan& plan : step.candidates) {
+    for (const CompiledKernel& kernel : plan.kernels) {
+      variant.is_cooperative |= kernel.source.grid.cooperative;
+      variant.cluster_blocks = std::max(variant.cluster_blocks, kernel.source.grid.cluster_blocks);
+    }
+  }
+}
+
 }  // namespace
 
-Variant compile_variant(Partition partition, Facts& facts, Runtime& runtime, Executor& executor,
+Variant compile_variant(Partition partition, const Target& target, Runtime& runtime, Executor& executor,
                         Flavor flavor, const ProgramOptions& options) {
   std::vector<Search> searches;
   for (const auto& step : partition.steps) {
     if (const auto* fused = std::get_if<FusedStep>(&step))
       searches.push_back(begin_search(fused->schedule, options, executor));
   }
-  PlanChooser chooser(partition, facts, runtime, executor, flavor, options.broken_scheduler);
+  const std::size_t first_workspace = partition.buffers.size();
+  PlanChooser chooser(partition, target, runtime, executor, flavor, options.broken_scheduler);
   chooser.run(searches);
   require_plans(partition, searches);
 
   Variant variant = {.executor = executor,
-                     .guards = {facts.guards().begin(), facts.guards().end()},
+                     .guards = {target.facts.guards().begin(), target.facts.guards().end()},
                      .buffers = std::move(partition.buffers),
-                     .outputs = std::move(partition.outputs)};
+                     .outputs = std::move(partition.outputs),
+                     .first_workspace = first_workspace};
   auto search = searches.begin();
   for (auto& step : partition.steps) {
     if (auto* fused = std::get_if<FusedStep>(&step)) {
       variant.steps.emplace_back(chooser.conclude(*fused, *search++));
+      note_residency(std::get<CompiledStep>(variant.steps.back()), variant);
     } else {
       variant.steps.emplace_back(std::move(std::get<ExternalStep>(step)));
     }

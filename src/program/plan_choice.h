@@ -8,8 +8,8 @@
 
 namespace warpweld {
 
-// Loads the kernels into `executor`. `facts` is what `partition` was made with.
-Variant compile_variant(Partition partition, Facts& facts, Runtime& runtime, Executor& executor,
+// Loads the kernels into `executor`. `target` is what `partition` was made with.
+Variant compile_variant(Partition partition, const Target& target, Runtime& runtime, Executor& executor,
                         Flavor flavor, const ProgramOptions& options);
 
 }  // namespace warpweld

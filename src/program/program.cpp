@@ -1,6 +1,8 @@
 #include "program/program.h"
 
 #include <algorithm>
+#include <atomic>
+#include <limits>
 #include <utility>
 
 #include "base/compiler_fault.h"
@@ -33,7 +35,8 @@ struct Program::State {
       : runtime(runtime),
         options(std::move(options)),
         graph(optimize(checked(std::move(given)))),
-        contract(graph, also_written) {}
+        contract(graph, also_written),
+        may_cooperate(this->options.cooperative.value_or(true)) {}
 
   // Zeros for the symbols that are not given, and for the rest of the key.
   CallKey begin_key(Symbols symbols) const {
@@ -56,14 +59,40 @@ struct Program::State {
     return key;
   }
 
+  // What is left of a device once other work has its share.
+  Device usable_part(Device device) const {
+    device.has_cooperative_launch &= may_cooperate;
+    device.max_cluster_blocks = std::min(device.max_cluster_blocks, most_cluster_blocks.load());
+    return device;
+  }
+
+  void give_up_cooperation() {
+    may_cooperate = false;
+    cache.forget([](const Variant& variant) { return variant.is_cooperative; });
+  }
+
+  void give_up_clusters_of(int blocks) {
+    most_cluster_blocks = std::min(most_cluster_blocks.load(), blocks / 2);
+    cache.forget([&](const Variant& variant) { return variant.cluster_blocks >= blocks; });
+  }
+
+  // Cuts the graph into steps as for a call with these `hints` on that `device`, and chooses their plans for
+  // the call with this `key` on the device's usable part.
   std::shared_ptr<const Binding> compile(const CallKey& key, const std::vector<OwnedLayout>& inputs,
-                                         const Device& device, Executor& executor, Flavor flavor) const {
+                                         const CallKey& hints, const Device& device, Executor& executor,
+                                         Flavor flavor) const {
     std::shared_ptr<const Binding> binding;
     std::optional<CompilerFault> fault = fault_of([&] {
-      Facts facts(key);
-      const Target target = {device, facts, options.force_wide_offsets};
+      Facts facts(hints);
+      Device planned = device;
+      const Target target = {planned, facts, options.force_wide_offsets};
+      Partition steps = partition(graph, target);
+      facts.move_to(key);
+      planned = usable_part(device);
       const auto variant = std::make_shared<Variant>(
-          compile_variant(partition(graph, target), facts, runtime, executor, flavor, options));
+          compile_variant(std::move(steps), target, runtime, executor, flavor, options));
+      variant->device = device;
+      variant->hints = hints;
       binding = bind_variant(variant, key, inputs);
       if (!binding) throw InternalError("a variant does not suit the call that it was compiled for");
     });
@@ -86,7 +115,7 @@ struct Program::State {
     }
     CallKey key = begin_key(symbols);
     std::ranges::copy(phases, key.begin() + phase_symbol(graph, 0));
-    return compile(key, contract.expected_layouts(key), device, runtime.emulator(device),
+    return compile(key, contract.expected_layouts(key), key, usable_part(device), runtime.emulator(device),
                    options.debug ? Flavor::Debug : Flavor::Release);
   }
 
@@ -96,8 +125,30 @@ struct Program::State {
     if (const auto binding = cache.bind(executor, key, inputs)) return cache.remember(key, binding);
     if (cache.variant_count() > 0)
       runtime.log(concat("no variant suits the symbols, phases and GPU [", join(key, ", "), "]"));
-    return cache.remember(key, compile(key, inputs, options.device.value_or(executor.device()), executor,
-                                       executor.flavor(options.debug)));
+    const Device device = usable_part(options.device.value_or(executor.device()));
+    return cache.remember(key, compile(key, inputs, key, device, executor, executor.flavor(options.debug)));
+  }
+
+  // The substitute serves this call alone. Later ones are planned afresh, and may fuse otherwise.
+  std::shared_ptr<const Binding> step_down(const Binding& refused, const LaunchRefused& refusal) {
+    runtime.log(concat("stepping down, since ", refusal.what()));
+    if (refusal.shape.cooperative) {
+      give_up_cooperation();
+    } else {
+      give_up_clusters_of(static_cast<int>(refusal.shape.cluster_blocks));
+    }
+    const auto give_up_call = [&](std::string_view cause) {
+      return SystemError(concat(refusal.what(), " The call has run in part, and cannot go on: ", cause));
+    };
+    if (refusal.follows_an_effect)
+      throw give_up_call("the step has written results. Later calls avoid this launch.");
+    const Variant& first = *refused.variant;
+    try {
+      return compile(refused.symbols, refused.inputs, first.hints, first.device, first.executor,
+                     first.executor.flavor(options.debug));
+    } catch (const CompilerFault& fault) {  // The caller would take this to mean that nothing has run.
+      throw give_up_call(fault.what());
+    }
   }
 
   Runtime& runtime;
@@ -105,6 +156,10 @@ struct Program::State {
   const Graph graph;
   const InputContract contract;
   CallCache cache{most_bindings};
+
+  // These only ever fall.
+  std::atomic<bool> may_cooperate;
+  std::atomic<int> most_cluster_blocks = std::numeric_limits<int>::max();
 };
 
 Program::Program(Runtime& runtime, Graph graph, ProgramOptions options,
@@ -129,6 +184,10 @@ void Program::run(Host& host, const Invocation& invocation, std::span<Handle> ou
 
   const CallKey key = state_->key_of(invocation);
   std::shared_ptr<const Binding> binding = state_->cache.recall(key);
+  if ((!binding || binding->variant->is_cooperative) && !state_->options.cooperative && host.has_peers()) {
+    state_->give_up_cooperation();
+    binding = nullptr;
+  }
   const std::vector<OwnedLayout> fresh_layouts =
       binding ? std::vector<OwnedLayout>() : state_->contract.expected_layouts(key);
   check_layouts(invocation.inputs, binding ? binding->inputs : fresh_layouts);
@@ -136,16 +195,27 @@ void Program::run(Host& host, const Invocation& invocation, std::span<Handle> ou
   if (!binding) host.wait_for([&] { binding = state_->bind(key, fresh_layouts, invocation.ordinal); });
 
   host.begin();
-  execute(*binding, invocation, inputs, host, state_->runtime, outputs);
+  execute(*binding, invocation, inputs, host, state_->runtime, outputs,
+          [&](const Binding& refused, const LaunchRefused& refusal) {
+            std::shared_ptr<const Binding> substitute;
+            host.wait_for([&] { substitute = state_->step_down(refused, refusal); });
+            return substitute;
+          });
 }
 
 ProgramReport Program::explain(std::span<const std::int64_t> symbols, std::span<const std::int64_t> phases,
-                               const Device& device) const {
-  return explain_binding(*state_->rehearse(symbols, phases, device));
+                               const Device& device, bool has_peers) const {
+  Device usable = device;
+  usable.has_cooperative_launch &= state_->options.cooperative.value_or(!has_peers);
+  return explain_binding(*state_->rehearse(symbols, phases, usable));
 }
 
 ExportedProgram Program::export_source(std::span<const std::int64_t> symbols, const Device& device) const {
-  return export_binding(*state_->rehearse(symbols, {}, device), state_->contract);
+  // GPUs of one architecture differ in how many multiprocessors they have, and in how those are grouped.
+  Device smallest = device;
+  smallest.has_cooperative_launch = false;
+  smallest.max_cluster_blocks = std::min(device.max_cluster_blocks, portable_cluster_blocks);
+  return export_binding(*state_->rehearse(symbols, {}, smallest), state_->contract);
 }
 
 }  // namespace warpweld

@@ -35,11 +35,12 @@ class Program {
   void run(Host& host, const Invocation& invocation, std::span<Handle> outputs) const;
 
   // Compiles what a call with these symbols would, and needs no GPU. `phases` has a `phase_of` for each
-  // input, or is empty if all are aligned.
+  // input, or is empty if all are aligned. `has_peers` is what the call's Host would say.
   ProgramReport explain(std::span<const std::int64_t> symbols, std::span<const std::int64_t> phases,
-                        const Device& device) const;
+                        const Device& device, bool has_peers = false) const;
 
-  // Source for calls with these symbols and aligned inputs. Needs no GPU.
+  // Source for calls with these symbols and aligned inputs, on any GPU of the device's architecture. Needs no
+  // GPU.
   ExportedProgram export_source(std::span<const std::int64_t> symbols, const Device& device) const;
 
   std::size_t variant_count() const;  // How many are kept now.

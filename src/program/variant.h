@@ -51,6 +51,15 @@ struct Variant {
   // The buffers that nothing needs once so many steps have run, from none to all of them.
   std::vector<std::vector<BufferId>> dead_after;
 
+  // With these, the graph is cut into the same steps and buffers again.
+  Device device = {};
+  std::vector<std::int64_t> hints = {};
+  std::size_t first_workspace = 0;  // Among the buffers.
+
+  // The most that any launch needs to be resident at once.
+  bool is_cooperative = false;
+  int cluster_blocks = 1;
+
   // Only a tile program has these. They are by position.
   std::vector<std::string> input_names = {};  // For the emulator's reports.
   std::vector<bool> is_restrict = {};

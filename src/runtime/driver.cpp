@@ -50,6 +50,13 @@ bool cu::is_crash(Status status) {
   return std::ranges::count(crashes, status) > 0;
 }
 
+bool cu::is_lack_of_room(Status status) {
+  using enum Status;
+  constexpr Status refusals[] = {InvalidValue, LaunchOutOfResources, CooperativeLaunchTooLarge, NotSupported,
+                                 InvalidClusterSize};
+  return std::ranges::count(refusals, status) > 0;
+}
+
 Driver::Driver(const Settings& settings)
     : library_(std::array{settings.driver_path.empty() ? "libcuda.so.1" : settings.driver_path},
                "the NVIDIA driver", remedy),
@@ -61,10 +68,14 @@ Driver::Driver(const Settings& settings)
 }
 
 void Driver::fail(cu::Status status, std::string_view action) const {
+  throw SystemError(describe_failure(status, action));
+}
+
+std::string Driver::describe_failure(cu::Status status, std::string_view action) const {
   const char* text = nullptr;
   error_text.address(status, &text);
-  throw SystemError(concat(action, " failed: ", text != nullptr ? text : "unknown error", " (CUDA error ",
-                           static_cast<int>(status), ").", advice_for(status)));
+  return concat(action, " failed: ", text != nullptr ? text : "unknown error", " (CUDA error ",
+                static_cast<int>(status), ").", advice_for(status));
 }
 
 ContextScope::ContextScope(const Driver& driver, cu::Context context) : driver_(driver) {

@@ -22,11 +22,13 @@ using Event = struct EventObject*;
 
 enum class Status : int {
   Success = 0,
+  InvalidValue = 1,
   OutOfMemory = 2,
   NotInitialized = 3,
   StubLibrary = 34,
   NoDevice = 100,
   IllegalAddress = 700,
+  LaunchOutOfResources = 701,
   LaunchTimeout = 702,
   Assert = 710,
   HardwareStackError = 714,
@@ -35,10 +37,16 @@ enum class Status : int {
   InvalidAddressSpace = 717,
   InvalidProgramCounter = 718,
   LaunchFailed = 719,
+  CooperativeLaunchTooLarge = 720,
+  NotSupported = 801,
+  InvalidClusterSize = 912,
 };
 
 // Whether a kernel has crashed. Any later call may report that, and the process cannot use the GPU again.
 bool is_crash(Status status);
+
+// Whether a launch may have failed for what it wants resident at once.
+bool is_lack_of_room(Status status);
 
 enum class DeviceAttribute : int {
   Multiprocessors = 16,
@@ -108,6 +116,7 @@ class Driver {
     if (status != cu::Status::Success) fail(status, function.name);
   }
   [[noreturn]] void fail(cu::Status status, std::string_view action) const;
+  std::string describe_failure(cu::Status status, std::string_view action) const;
 
   Call<unsigned> init{library_, "cuInit"};
   Call<cu::Status, const char**> error_text{library_, "cuGetErrorString"};

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "base/device.h"
+#include "base/error.h"
 #include "base/launch.h"
 #include "base/tensor_map.h"
 #include "runtime/binary.h"
@@ -14,6 +16,16 @@
 namespace warpweld {
 
 using Stream = void*;  // A CUstream. The emulator has none, and finishes each launch before it returns.
+
+// The stream has only a part of the GPU, as that of a green context has, and no room there for a cooperative
+// grid or a cluster that `fits`. The kernel has not run.
+class LaunchRefused : public SystemError {
+ public:
+  LaunchRefused(const std::string& message, const LaunchShape& shape) : SystemError(message), shape(shape) {}
+
+  LaunchShape shape;
+  bool follows_an_effect = false;  // An earlier kernel of its plan has written more than workspaces.
+};
 
 // Valid as long as its executor, since a CUDA graph may hold on to it unseen.
 class LoadedKernel {
@@ -24,7 +36,7 @@ class LoadedKernel {
   virtual bool fits(const LaunchShape& shape) const = 0;
 
   // `arguments` point to the values of the kernel's parameters. `memory` is all that the kernel may touch;
-  // it can be left empty unless the executor `is_emulator`.
+  // it can be left empty unless the executor `is_emulator`. May throw LaunchRefused.
   virtual void launch(const LaunchShape& shape, std::span<void* const> arguments,
                       std::span<const MemoryRange> memory, Stream stream) const = 0;
 };

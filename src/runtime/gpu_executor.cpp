@@ -13,7 +13,6 @@
 namespace warpweld {
 namespace {
 
-constexpr int portable_cluster_blocks = 8;
 constexpr int timed_runs = 9;
 
 // In a CUDA graph, a memset between two kernels takes three times as long as a small kernel does.
@@ -56,6 +55,7 @@ Device describe_gpu(const Driver& driver, int gpu) {
   device.shared_bytes_per_multiprocessor = ask(SharedBytesPerMultiprocessor);
   device.l2_bytes = ask(L2Bytes);
   if (ask(ClusterLaunch) == 0) device.max_cluster_blocks = 1;
+  device.has_cooperative_launch = ask(CooperativeLaunch) != 0;
   return device;
 }
 
@@ -63,7 +63,7 @@ Device describe_gpu(const Driver& driver, int gpu) {
 struct Gpu {
   const Driver& driver;
   Device device;
-  bool has_cooperative_launch;
+  bool is_blackwell;
   cu::Context context = nullptr;
 
   ContextScope enter() const { return {driver, context}; }
@@ -72,8 +72,8 @@ struct Gpu {
 Gpu open_gpu(const Driver& driver, int ordinal) {
   int handle = 0;
   driver(driver.get_device, &handle, ordinal);
-  Gpu gpu = {driver, describe_gpu(driver, handle),
-             attribute_of(driver, handle, cu::DeviceAttribute::CooperativeLaunch) != 0};
+  const int major = attribute_of(driver, handle, cu::DeviceAttribute::CapabilityMajor);
+  Gpu gpu = {driver, describe_gpu(driver, handle), major >= 10 && major <= 12};
   driver(driver.retain_primary_context, &gpu.context, handle);
   return gpu;
 }
@@ -123,7 +123,6 @@ class GpuKernel final : public LoadedKernel {
 
   bool fits(const LaunchShape& shape) const override {
     if (!device_holds(gpu_.device, shape, binary_.usage)) return false;
-    if (shape.cooperative && !gpu_.has_cooperative_launch) return false;
     if (!shape.cooperative && shape.cluster_blocks == 1) return true;
     return resident_blocks(shape) >= (shape.cooperative ? block_count(shape) : 1);
   }
@@ -133,7 +132,11 @@ class GpuKernel final : public LoadedKernel {
     const ContextScope scope = gpu_.enter();
     const cu::Status status =
         gpu_.driver.launch.address(Launch(shape, stream).config(), function_, arguments.data(), nullptr);
-    if (status != cu::Status::Success) gpu_.driver.fail(status, concat("launching ", binary_.name));
+    if (status == cu::Status::Success) return;
+    const std::string message = gpu_.driver.describe_failure(status, concat("launching ", binary_.name));
+    if (cu::is_lack_of_room(status) && (shape.cooperative || shape.cluster_blocks > 1))
+      throw LaunchRefused(message, shape);
+    throw SystemError(message);
   }
 
  private:
@@ -177,6 +180,15 @@ cu::TensorMapSwizzle tensor_map_swizzle(int bytes) {
   return bytes == 128 ? Bytes128 : bytes == 64 ? Bytes64 : bytes == 32 ? Bytes32 : None;
 }
 
+// For Blackwell, drivers up to release 595 at least may set bit 85 of a map although its tensor spans less
+// than 128 KiB. Copies then fault now and then. Clearing it is the remedy in NVIDIA's release notes.
+void mend_map_of_small_tensor(TensorMap& map, const TensorMapDescription& description) {
+  std::uint64_t bytes = description.sizes.front() * static_cast<std::uint64_t>(size_of(description.dtype));
+  for (std::size_t axis = 1; axis < description.sizes.size(); ++axis)
+    bytes += (description.sizes[axis] - 1) * description.byte_strides[axis - 1];
+  if (bytes < 128 << 10) map.opaque[1] &= ~(std::uint64_t{1} << 21);
+}
+
 class GpuExecutor final : public Executor {
  public:
   GpuExecutor(const Driver& driver, int ordinal, Compiler& compiler)
@@ -201,6 +213,7 @@ class GpuExecutor final : public Executor {
             description.byte_strides.empty() ? no_strides : description.byte_strides.data(),
             description.box.data(), every_element, 0, tensor_map_swizzle(description.swizzle_bytes),
             cu::L2Promotion::Bytes128, 0);
+    if (gpu_.is_blackwell) mend_map_of_small_tensor(map, description);
     return map;
   }
 

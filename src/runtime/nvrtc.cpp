@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <charconv>
 #include <csignal>
 #include <memory>
@@ -26,8 +27,8 @@ constexpr const char* no_cache = "--no-cache";
 constexpr CudaVersion oldest_nvrtc = {12, 6};
 
 constexpr std::string_view remedy =
-    "Install it with `pip install nvidia-cuda-nvrtc`, or set CUDA_HOME to a CUDA toolkit of release 12.6 or "
-    "later.";
+    "Install it with `pip install nvidia-cuda-nvrtc`, set CUDA_HOME to a CUDA toolkit of release 12.6 or "
+    "later, or set WARPWELD_NVRTC to the file libnvrtc.so of such a release.";
 
 std::vector<std::string> places_to_look(const Settings& settings) {
   if (!settings.nvrtc_path.empty()) return {settings.nvrtc_path};
@@ -46,6 +47,14 @@ CudaVersion supported_version(const SharedLibrary& library) {
   if (version >= oldest_nvrtc) return version;
   throw SystemError(
       concat("NVRTC at ", library.path(), " is release ", version, ", which is too old. ", remedy));
+}
+
+std::vector<int> known_capabilities(const SharedLibrary& library) {
+  int count = 0;
+  Imported<int(int*)>(library, "nvrtcGetNumSupportedArchs").address(&count);
+  std::vector<int> capabilities(static_cast<std::size_t>(count));
+  Imported<int(int*)>(library, "nvrtcGetSupportedArchs").address(capabilities.data());
+  return capabilities;
 }
 
 // The number that stands before the first `unit` in `text`, or 0.
@@ -76,7 +85,8 @@ std::string numbered_lines(const std::string& source) {
 Nvrtc::Nvrtc(const Settings& settings)
     : library_(places_to_look(settings), "NVRTC", remedy),
       version_(supported_version(library_)),
-      unoptimised_emulation_(settings.unoptimised_emulation) {
+      unoptimised_emulation_(settings.unoptimised_emulation),
+      capabilities_(known_capabilities(library_)) {
   // NVRTC opens its built-in functions by name, which finds them in a wheel's folder only once they are
   // loaded.
   const std::string folder = path().substr(0, path().rfind('/') + 1);
@@ -87,10 +97,17 @@ Nvrtc::Nvrtc(const Settings& settings)
   identity_ = concat("NVRTC ", version_, " ", file.st_size);
 }
 
+// A cubin also runs on the later GPUs of its major release, such as one for sm_120 on sm_121.
+std::string Nvrtc::compatible_architecture(const std::string& architecture) const {
+  const int capability = number_before(architecture + ".", "."), first = capability / 10 * 10;
+  const auto knows = [&](int number) { return std::ranges::count(capabilities_, number) > 0; };
+  return !knows(capability) && knows(first) ? concat("sm_", first) : architecture;
+}
+
 std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
   // Without --fmad=false, a multiplication and an addition would round once, where eager rounds twice.
-  std::vector<std::string> options = {"--gpu-architecture=" + request.architecture, "-std=c++20",
-                                      "-default-device", "--fmad=false", "--ptxas-options=-v"};
+  std::vector<std::string> options = {"--gpu-architecture=" + compatible_architecture(request.architecture),
+                                      "-std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v"};
   if (request.flavor != Flavor::Debug) options.emplace_back("-DNDEBUG");
   if (request.flavor != Flavor::Release) options.emplace_back("-lineinfo");
   if (has_cache()) options.emplace_back(no_cache);
@@ -145,7 +162,8 @@ Binary Nvrtc::compile(const CompileRequest& request) const {
                                numbered_lines(request.source)));
   }
   if (status != 0) {
-    const std::string_view advice = status == invalid_option ? " A newer release may know this GPU." : "";
+    const std::string_view advice =
+        status == invalid_option ? " A newer release may know this GPU: WARPWELD_NVRTC chooses one." : "";
     throw SystemError(concat("NVRTC ", version_, " at ", path(), " cannot compile for ", request.architecture,
                              " (", describe_.address(status), ").", advice, "\n", log));
   }

@@ -38,6 +38,7 @@ class Nvrtc {
 
   bool has_cache() const { return version_ >= CudaVersion{12, 9}; }
   void spend_first_compile() const;
+  std::string compatible_architecture(const std::string& architecture) const;
   std::vector<std::string> options(const CompileRequest& request) const;
   std::string fetch(const Output& output, Program program) const;
   void check(int status, std::string_view function) const;
@@ -46,6 +47,7 @@ class Nvrtc {
   CudaVersion version_;
   bool unoptimised_emulation_;
   std::string identity_;
+  std::vector<int> capabilities_;  // That it can compile for, such as 86.
   mutable std::once_flag first_compile_;
 
   Imported<const char*(int)> describe_{library_, "nvrtcGetErrorString"};

@@ -44,6 +44,7 @@ bool device_holds(const Device& device, const LaunchShape& shape, const Resource
     return false;
   if (std::cmp_greater(shape.shared_bytes, device.shared_bytes_per_block)) return false;
   if (std::cmp_greater(shape.cluster_blocks, device.max_cluster_blocks)) return false;
+  if (shape.cooperative && !device.has_cooperative_launch) return false;
   const std::int64_t room = std::int64_t{resident_blocks(device, shape, usage)} * device.multiprocessors;
   return room >= std::max<std::int64_t>(shape.cluster_blocks, shape.cooperative ? block_count(shape) : 1);
 }

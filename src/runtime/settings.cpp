@@ -71,7 +71,8 @@ void print_line(const std::string& message) { std::fputs(("warpweld: " + message
 
 Settings settings_from_environment() {
   const std::string toolkit = environment("CUDA_HOME"), log = environment("WARPWELD_LOG");
-  return {.toolkit_directory = toolkit.empty() ? "/usr/local/cuda" : toolkit,
+  return {.nvrtc_path = environment("WARPWELD_NVRTC"),
+          .toolkit_directory = toolkit.empty() ? "/usr/local/cuda" : toolkit,
           .cache_directory = cache_directory(),
           .jobs = jobs(),
           .unoptimised_emulation = environment("WARPWELD_UNOPTIMISED") == "1",

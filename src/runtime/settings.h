@@ -30,8 +30,8 @@ struct Settings {
   MessageHandler on_race;
 };
 
-// From WARPWELD_CACHE_DIR, WARPWELD_JOBS, WARPWELD_LOG, WARPWELD_UNOPTIMISED and CUDA_HOME, and from this
-// machine's cores and memory. Throws a UserError if a variable has a value that makes no sense.
+// From the variables that docs/runtime.md lists, and from this machine's cores and memory. Throws a UserError
+// if a variable has a value that makes no sense.
 Settings settings_from_environment();
 
 }  // namespace warpweld

@@ -29,6 +29,8 @@ Verdict schedule_sweeps(std::string_view name, const SharedSegment& segment, con
 
   std::vector<Plan> plans;
   std::optional<TwoPasses> passes = TwoPasses::cut(*segment, sweeps);
+  if (passes && !target.device.has_cooperative_launch && passes->first_revisits_data()) passes.reset();
+  bool wants_grid = false;
   const auto add_two_passes = [&] {
     if (!passes) return;
     plans.push_back({name, "two passes", [=, cut = *passes](std::vector<Buffer>& buffers) {
@@ -44,6 +46,11 @@ Verdict schedule_sweeps(std::string_view name, const SharedSegment& segment, con
       if ((is_last && !plans.empty()) || plan.loses_to_two_passes ||
           (passes && passes->reads_less(plan.streamed_share)))
         add_two_passes();
+      if (plan.exchange == Exchange::Grid && !target.device.has_cooperative_launch) {
+        wants_grid = true;
+        add_two_passes();
+        continue;
+      }
       plans.push_back({name, describe(plan, way->geometry.direction),
                        [=](std::vector<Buffer>& buffers) {
                          return std::vector{lower_team_plan(name, *segment, *way, plan, target, buffers)};
@@ -58,6 +65,9 @@ Verdict schedule_sweeps(std::string_view name, const SharedSegment& segment, con
       add_plans(std::make_shared<const Sweeps>(*groups), false);
   }
   add_plans(std::make_shared<const Sweeps>(sweeps), true);
+  // The last resort leaves all of a long row to one block. Fusion does better to keep the sweeps apart.
+  if (wants_grid && plans.size() == 1 && !target.is_one_of_many)
+    return Refusal{"its data fit on chip only in a cooperative launch"};
   return plans;
 }
 

@@ -51,7 +51,7 @@ class ScanPlanner {
 
   std::vector<ScanPlan> plans() && {
     if (is_rows_) {
-      add_turns();
+      if (device_.has_cooperative_launch) add_turns();
       for (const Budget budget : {Budget{64, 256}, {32, 512}, {64, 128}, {16, 256}}) add_rows(budget);
     } else {
       for (const Budget budget : {Budget{128, 512}, {128, 256}, {64, 1024}, {16, 256}}) add_columns(budget);

@@ -35,6 +35,7 @@ std::optional<TwoPasses> TwoPasses::cut(const Segment& segment, const Sweeps& sw
   const Sweep& last = sweeps.list.back();
   if (!sweeps.revisits_data() || !last.reductions.empty()) return {};
   TwoPasses passes(sweeps.geometry);
+  passes.first_revisits_data_ = std::ranges::count(sweeps.list, false, &Sweep::is_local) > 2;
   passes.late_ = last.stores;
   std::ranges::copy(last.turned, std::back_inserter(passes.late_));
   passes.early_ = sweeps.summaries;

@@ -18,6 +18,9 @@ class TwoPasses {
     return bytes_of_second_pass_ < streamed_share * bytes_of_last_sweep_;
   }
 
+  // The first kernel then has to keep its data on chip, as the whole segment would.
+  bool first_revisits_data() const { return first_revisits_data_; }
+
   std::vector<KernelSource> lower(std::string_view scheduler, const Segment& segment, const Target& target,
                                   std::vector<Buffer>& buffers) const;
 
@@ -28,6 +31,7 @@ class TwoPasses {
   std::vector<Store> early_, late_;
   std::map<TermId, Store> read_back_;
   std::vector<TermId> handed_over_;  // The same all along the reduced axes. They go through workspaces.
+  bool first_revisits_data_ = false;
   int bytes_of_last_sweep_ = 0, bytes_of_second_pass_ = 0;  // That they load for one point.
 };
 

@@ -161,6 +161,7 @@ def test_a_call_allocates_on_its_own_gpu_and_leaves_it_without_creating_a_contex
         restore_device=recorded("restore", lambda ordinal: 99),
         dtypes=tuple(host.TORCH_DTYPES.values()),
         while_waiting=None,
+        has_peers=bool,
     )
     builder = _core.GraphBuilder()
     builder.input(_core.DType.float32, [5], [1])

@@ -119,7 +119,10 @@ class _Assembler:
         )
         graph = self.builder.finish([node for _, node in self.outputs])
         chosen = _core.ProgramOptions(
-            debug=options.debug, autotune=options.autotune, **vars(options.overrides)
+            debug=options.debug,
+            autotune=options.autotune,
+            cooperative=options.cooperative,
+            **vars(options.overrides),
         )
         executable = _core.Executable(runtime(), pytorch(), graph, chosen, interface)
         is_bare = not self.around and not any(call.keeps for _, call, _ in translator.externals)

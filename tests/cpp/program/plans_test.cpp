@@ -68,8 +68,8 @@ class Plans : public testing::Test {
     Facts facts({symbol_value});
     Executor& executor =
         ordinal == cpu_ordinal ? runtime.emulator(device_named("tiny")) : runtime.gpu(ordinal);
-    variant = std::make_shared<Variant>(
-        compile_variant(std::move(partition), facts, runtime, executor, Flavor::Release, options));
+    variant = std::make_shared<Variant>(compile_variant(std::move(partition), {executor.device(), facts},
+                                                        runtime, executor, Flavor::Release, options));
   }
 
   std::shared_ptr<const Binding> bind() {
@@ -80,7 +80,7 @@ class Plans : public testing::Test {
     const auto call = [&](const Invocation& invocation, std::span<Handle> outputs) {
       References inputs(host, 1);
       inputs[0].handle = invocation.handles[0];
-      execute(*bind(), invocation, inputs, host, runtime, outputs);
+      execute(*bind(), invocation, inputs, host, runtime, outputs, {});
     };
     return host.call_with({x}, {.ordinal = ordinal, .scalars = scalars}, 1, call).front().values();
   }
