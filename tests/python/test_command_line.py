@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from harness import counted, run_python
-from warpweld.cli import agreement, app, bench, kernel_set, program_file, terminal
+from warpweld.cli import agreement, app, bench, kernel_set, page, program_file, terminal
+from warpweld.report import Operator, Report
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "programs"
 PROGRAM = """\
@@ -125,7 +126,12 @@ def test_a_file_from_windows_in_an_awkward_folder(warpweld, tmp_path):
         ("a = b = 4", "a=5", "b", 4),
         ("size: int = 4", "size=8", "size", 8),
         ("if rows:\n    size = 4", "size=8", "size", 8),
+        ("if rows:\n    size = 4\n    twice = 2 * size", "size=8", "twice", 16),
+        ("name = 'Größe'; size = 4; twice = 2 * size  # One line.", "size=8", "twice", 16),
+        ("if not rows: size = 3\nelse: size = (\n  4); twice = 2 * size;", "size=8", "twice", 16),
+        ("shape = [1]\nshape.append(2)", "shape=5,6", "shape", [5, 6, 2]),
         ("eps = 1e-5", "eps=1", "eps", 1.0),
+        ("limit = 1.0", "limit=1e999", "limit", float("inf")),
         ("shape = (1, 2)", "shape=3,4,5", "shape", (3, 4, 5)),
         ("mode = 'sum'", "mode=print(1)", "mode", "print(1)"),
         ("dtype = torch.float32", "dtype=bfloat16", "dtype", torch.bfloat16),
@@ -165,7 +171,11 @@ def test_a_users_mistake_gets_one_line(warpweld, write, command, program, argume
 def test_what_is_no_program_file(warpweld, tmp_path):
     (tmp_path / "empty.py").touch()
     (tmp_path / "wide.py").write_text("rows = 1", encoding="utf-16")
+    (tmp_path / "first.py").write_text("# Größe", encoding="latin-1")
+    (tmp_path / "later.py").write_text(PROGRAM.format(result="x  # Größe", more=""), encoding="latin-1")
     expected = {
+        "first.py": "not in UTF-8",
+        "later.py": "not in UTF-8",
         "missing.py": "No such file",
         ".": "Is a directory",
         "empty.py": "does not define Model",
@@ -173,7 +183,15 @@ def test_what_is_no_program_file(warpweld, tmp_path):
     }
     for name, message in expected.items():
         outcome = warpweld("run", name)
-        assert outcome.status == 2 and message in outcome.err
+        assert outcome.status == 2 and message in outcome.err and outcome.err.count("\n") == 1
+
+
+@pytest.mark.host
+def test_a_file_that_declares_its_encoding_keeps_its_text_when_exported(warpweld, tmp_path):
+    text = "# coding: latin-1\n" + PROGRAM.format(result="x + 1", more="name = 'Größe'")
+    (tmp_path / "program.py").write_text(text, encoding="latin-1")
+    assert warpweld("export", "program.py", "-o", "out").status == 0
+    assert runpy.run_path("out/reference.py")["name"] == "Größe"
 
 
 @pytest.mark.emulator
@@ -300,6 +318,19 @@ def test_the_page_draws_a_transformer_block_by_segment(warpweld, tmp_path):
     assert page.classes("section") == ["kernel", "library"] * 4 + ["kernel"]
     assert page.classes("div").count("next") == 8 and "detour" in page.classes("div")
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
+
+
+@pytest.mark.host
+def test_the_page_takes_a_chain_of_any_length():
+    """Of views, and then of calls."""
+    length = 2 * sys.getrecursionlimit()
+    operators = [Operator("0", "argument", [], "float32[4]", "", [], False)]
+    operators += [
+        Operator(str(i + 1), "aten.t", [str(i)], "float32[4]", "", [], i >= length) for i in range(2 * length)
+    ]
+    segments = page.segments_of(Report([], [], operators))
+    assert [each.operators for each in segments] == [[each] for each in operators[length + 1 :]]
+    assert page.in_order(segments[::-1]) == segments and segments[0].arguments == {"0": "float32[4]"}
 
 
 @pytest.mark.host

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from html import escape
@@ -24,11 +23,9 @@ class Segment:
 
 
 def segments_of(report: Report) -> list[Segment]:
-    """Each after its sources."""
     plans: dict[tuple[bool, int], Segment] = {}
     for kernel in report.kernels:
         plans.setdefault((kernel.backward, kernel.step), Segment()).kernels.append(kernel)
-    operators = {operator.name: operator for operator in report.operators}
     homes: dict[str, list[Segment]] = {}  # An operator that is recomputed has several.
     for operator in report.operators:
         kernels = (report.kernels[i] for i in operator.kernels)
@@ -40,38 +37,38 @@ def segments_of(report: Report) -> list[Segment]:
         for segment in homes[operator.name]:
             segment.operators.append(operator)
 
-    @functools.cache
-    def producers(name: str) -> list[Operator]:
-        """Looks through views, and whatever else needs no work."""
-        operator = operators[name]
-        if homes[name] or operator.op == "argument":
-            return [operator]
-        found = {p.name: p for each in operator.inputs for p in producers(each)}.values()
-        return [replace(p, type=operator.type) if operator.op == "getitem" else p for p in found]
+    producers: dict[str, list[Operator]] = {}  # Looks through views, and whatever else needs no work.
+    for operator in report.operators:
+        if homes[operator.name] or operator.op == "argument":
+            producers[operator.name] = [operator]
+        else:
+            found = {p.name: p for each in operator.inputs for p in producers[each]}.values()
+            is_item = operator.op == "getitem"
+            producers[operator.name] = [replace(p, type=operator.type) if is_item else p for p in found]
 
     segments = list(
         dict.fromkeys([*plans.values(), *(segment for home in homes.values() for segment in home)])
     )
     for segment in segments:
         for name in (name for operator in segment.operators for name in operator.inputs):
-            for producer in producers(name):
+            for producer in producers[name]:
                 if not homes[producer.name]:
                     segment.arguments[producer.name] = producer.type
                 elif segment not in homes[producer.name]:
                     segment.sources.setdefault(homes[producer.name][0], producer.type)
+    return in_order(segments)
 
+
+def in_order(segments: list[Segment]) -> list[Segment]:
+    """Each after its sources. Recomputation can make a cycle, which is cut where it closes."""
     ordered: dict[Segment, None] = {}
-    entered = set()
-
-    def place(segment: Segment) -> None:
-        if segment not in entered:
+    entered, pending = set(), segments[::-1]
+    while pending:
+        if (segment := pending[-1]) in entered:
+            ordered.setdefault(pending.pop())
+        else:
             entered.add(segment)
-            for source in segment.sources:
-                place(source)
-            ordered[segment] = None
-
-    for segment in segments:
-        place(segment)
+            pending += [source for source in reversed(segment.sources) if source not in entered]
     return list(ordered)
 
 
@@ -148,7 +145,7 @@ def render(title: str, report: Report) -> str:
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(title)}: warpweld</title>
-<style>{resources.files("warpweld.cli").joinpath("page.css").read_text()}</style>
+<style>{resources.files("warpweld.cli").joinpath("page.css").read_text("utf-8")}</style>
 <h1>{escape(title)}</h1>
 <p>{escape(explain.totals(report))}</p>
 <p class="legend">A box is a <span class="kernel">generated kernel</span>, a <span class="library">library call</span>

@@ -73,32 +73,52 @@ def _convert(name: str, text: str, old: object) -> object:
     raise WrongUse(f"--set {name}={text}: expected a value like the file's, which is {old!r}")
 
 
-def _assigned_names(node: ast.AST) -> Iterator[str]:
-    """Those that a statement of the module assigns in the module's own scope."""
+def _assignments(node: ast.AST) -> Iterator[tuple[ast.stmt, list[str]]]:
+    """Those in the module's own scope, in the order of the text, each with the names that it assigns."""
     if isinstance(node, ast.Assign | ast.AugAssign) or (isinstance(node, ast.AnnAssign) and node.value):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         names = (name for target in targets for name in ast.walk(target) if isinstance(name, ast.Name))
-        yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
-    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        yield node, [name.id for name in names if isinstance(name.ctx, ast.Store)]
+    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
         for child in ast.iter_child_nodes(node):
-            yield from _assigned_names(child)
+            yield from _assignments(child)
 
 
-def _parse(path: Path) -> ast.Module:
+def _read(path: Path) -> str:
     try:
-        source = path.read_bytes()
+        return importlib.util.decode_source(path.read_bytes())
     except OSError as error:
         raise WrongUse(f"cannot read {path}: {error.strerror}") from error
-    if b"\0" in source:
+    except (SyntaxError, UnicodeError) as error:
+        raise WrongUse(
+            f"{path} is not in UTF-8. If it is in UTF-16 or Latin-1, save it again as UTF-8"
+        ) from error
+
+
+def _parse(text: str, path: Path) -> ast.Module:
+    if "\0" in text:
         raise WrongUse(f"{path} is not Python source in UTF-8. If it is in UTF-16, save it again as UTF-8")
     try:
-        return ast.parse(source, str(path))
+        return ast.parse(text, str(path))
     except SyntaxError as error:
         raise WrongUse(f"{path}:{error.lineno}: SyntaxError: {error.msg}") from error
 
 
+def _with_statements(path: Path, statements: Mapping[str, str]) -> str:
+    """The file's text, with each name's statement right after each assignment to that name. So a setting takes
+    effect before anything is derived from it, and no line moves."""
+    text = _read(path)
+    lines = text.encode().split(b"\n")  # The parser's columns count bytes.
+    for assignment, names in reversed(list(_assignments(_parse(text, path)))):
+        assert assignment.end_lineno is not None
+        row, column = assignment.end_lineno - 1, assignment.end_col_offset
+        added = "".join(f"; {statements[name]}" for name in names if name in statements)
+        lines[row] = lines[row][:column] + added.encode() + lines[row][column:]
+    return b"\n".join(lines).decode()
+
+
 def constants_of(path: Path) -> list[str]:
-    return list(dict.fromkeys(_assigned_names(_parse(path))))
+    return list(dict.fromkeys(name for _, names in _assignments(_parse(_read(path), path)) for name in names))
 
 
 def require_constants(names: Sequence[str], constants: Sequence[str], owner: Path) -> None:
@@ -111,30 +131,28 @@ def require_constants(names: Sequence[str], constants: Sequence[str], owner: Pat
             raise WrongUse(f"{owner} has no constant named {name}.{guess} {known}")
 
 
-def _execute(path: Path, settings: Mapping[str, str]) -> tuple[types.ModuleType, dict[str, object]]:
-    """Returns the module, and the values that the settings had."""
+def _assignment_of(name: str, value: Any) -> str:
+    needs_torch = isinstance(value, torch.dtype)
+    return "import torch; " * needs_torch + f"{name} = {ast.unparse(ast.Constant(value))}"
+
+
+def _execute(path: Path, settings: Mapping[str, str]) -> tuple[types.ModuleType, dict[str, str]]:
+    """Returns the module, and for each setting that took effect a statement that does the same."""
     module = types.ModuleType(f"warpweld_program_{next(_module_numbers)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # Dynamo and dataclasses look it up.
     sys.path.insert(0, str(path.resolve().parent))  # As for a script.
-
-    # A setting takes effect right after each statement that assigns its name, before anything is derived from it.
-    tree = _parse(path)
-    statements, tree.body = tree.body, []
-    for statement in statements:
-        tree.body.append(statement)
-        for name in sorted(settings.keys() & set(_assigned_names(statement))):
-            tree.body += ast.parse(f"__set__({name!r})").body
-    scope, values = vars(module), {}
+    scope, statements = vars(module), {}
 
     def apply_setting(name: str) -> None:
-        if name in scope:
-            scope[name] = values[name] = _convert(name, settings[name], scope[name])
+        scope[name] = _convert(name, settings[name], scope[name])
+        statements[name] = _assignment_of(name, scope[name])
 
     scope["__set__"] = apply_setting
+    text = _with_statements(path, {name: f"__set__({name!r})" for name in settings})
     with blamed_on(path):
-        exec(compile(tree, str(path), "exec"), scope)
-    return module, values
+        exec(compile(text, str(path), "exec"), scope)
+    return module, statements
 
 
 class _OnDevice(TorchFunctionMode):
@@ -164,7 +182,7 @@ def needs_values(error: Exception) -> bool:
 class Program:
     path: Path
     module: types.ModuleType
-    settings: dict[str, object]
+    settings: dict[str, str]  # A statement for each name.
 
     def instantiate(self, device: str, evaluate: bool = False) -> tuple[nn.Module, list[Any]]:
         """The model and its inputs, the same at each call. On "meta" they take no memory."""
@@ -197,12 +215,9 @@ class Program:
 
     def source(self) -> str:
         """The file's text, with the settings written into it."""
-        lines = importlib.util.decode_source(self.path.read_bytes()).split("\n")
-        for statement in reversed(_parse(self.path).body):
-            names = sorted(self.settings.keys() & set(_assigned_names(statement)))
-            end = statement.end_lineno
-            lines[end:end] = [f"{name} = {self.settings[name]!r}  # From --set." for name in names]
-        return "\n".join(lines)
+        # Two lines, since a declaration of another encoding than UTF-8 would count only in those.
+        heading = f"# A copy of {self.path.name!a}, with any values of --set written into it.\n\n"
+        return heading + _with_statements(self.path, self.settings)
 
     def sizes(self) -> dict[str, int]:
         """The integer constants, largest first."""
@@ -236,10 +251,10 @@ class Program:
 
 def load(path: Path, settings: Mapping[str, str]) -> Program:
     require_constants(list(settings), constants_of(path), path)
-    module, values = _execute(path, settings)
+    module, statements = _execute(path, settings)
     if missing := [name for name in ("Model", "get_inputs") if not callable(getattr(module, name, None))]:
         raise WrongUse(
             f"{path} does not define {' or '.join(missing)}. "
             "A program file defines the class Model, get_inputs() and get_init_inputs()"
         )
-    return Program(path, module, values)
+    return Program(path, module, statements)
