@@ -18,8 +18,9 @@ __device__ __forceinline__ float signed_code(u32 code, float x) {
   return float(code | (__float_as_uint(x) >> 24 & 0x80));
 }
 
+// The format has no infinity, so it saturates at 448.
 __device__ __forceinline__ float to_e4m3(float x) {
-  return signed_code(::min(float8_code<3, 7>(x), 0x7fu), x);
+  return signed_code(x != x ? 0x7f : ::min(float8_code<3, 7>(x), 0x7eu), x);
 }
 
 __device__ __forceinline__ float to_e5m2(float x) {

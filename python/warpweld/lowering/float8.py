@@ -1,12 +1,10 @@
 """Casts to and from 8-bit floats. Kernels see their bytes, so a cast fuses with the scaling around it."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpweld import compat
 from warpweld._core import ScalarOp
 from warpweld.lowering.own_operators import define, ops
 from warpweld.lowering.table import Operation, aten, decomposes, lowers_cheaply
@@ -18,9 +16,20 @@ FORMATS = {
     torch.float8_e5m2: (ScalarOp.to_e5m2, ScalarOp.from_e5m2),
 }
 
+
+def _encode_in_aten(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Older releases of PyTorch make NaN of a number that is too large for e4m3. The newer ones saturate."""
+    largest = torch.finfo(dtype).max
+    return (
+        (x.float().clamp(-largest, largest) if dtype == torch.float8_e4m3fn else x)
+        .to(dtype)
+        .view(torch.uint8)
+    )
+
+
 define(
     "encode(Tensor x, ScalarType dtype) -> Tensor",
-    lambda x, dtype: x.to(dtype).view(torch.uint8),
+    _encode_in_aten,
     lambda x, dtype: torch.empty_like(x, dtype=torch.uint8),
 )
 define(
@@ -30,17 +39,9 @@ define(
 )
 
 
-@functools.cache
-def _saturates(dtype: torch.dtype) -> bool:
-    """Releases of PyTorch differ in what they make of a number that is too large."""
-    with compat.unset_fake_temporarily():
-        return bool(torch.tensor(1e9, device="cpu").to(dtype).float().isfinite())
-
-
 @lowers_cheaply(ops.encode)
 def encode(op: Operation, x: Value, dtype: torch.dtype) -> Value:
-    x, largest = x.to(torch.float32), torch.finfo(dtype).max
-    return apply(FORMATS[dtype][0], x.at_least(-largest).at_most(largest) if _saturates(dtype) else x)
+    return apply(FORMATS[dtype][0], x.to(torch.float32))
 
 
 @lowers_cheaply(ops.decode)
@@ -52,8 +53,17 @@ def decode(op: Operation, codes: Value, dtype: torch.dtype) -> Value:
 def cast_through_bytes(x: Tensor, *, dtype: torch.dtype | None = None, **layout: Any) -> Any:
     if not isinstance(x, Tensor):  # A number that PyTorch had wrapped.
         return NotImplemented
-    if dtype in FORMATS and x.dtype in CORE_DTYPES:
-        return aten._to_copy.default(ops.encode(x, dtype), **layout).view(dtype)
+    if dtype in FORMATS and x.dtype != dtype:
+        source = x if x.dtype in CORE_DTYPES else aten._to_copy.default(x, dtype=torch.float32)
+        return aten._to_copy.default(ops.encode(source, dtype), **layout).view(dtype)
     if x.dtype in FORMATS and dtype in CORE_DTYPES:
         return aten._to_copy.default(ops.decode(x.view(torch.uint8), x.dtype), dtype=dtype, **layout)
     return NotImplemented
+
+
+@decomposes(aten.copy.default)
+def assign_through_bytes(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(source, Tensor) or source.dtype == destination.dtype:
+        return NotImplemented
+    cast = cast_through_bytes(source, dtype=destination.dtype)
+    return cast if cast is NotImplemented else aten.copy.default(destination, cast, non_blocking)
