@@ -7,7 +7,7 @@ from torch import fx
 
 from warpweld import compat
 from warpweld.errors import Error
-from warpweld.frontend import effects, placement
+from warpweld.frontend import effects, faults, placement
 from warpweld.frontend.routes import compile_module, compile_with_lists
 from warpweld.options import Options
 
@@ -21,19 +21,27 @@ def compile_graph(
 ) -> Callable[..., Any]:
     try:
         chosen = Options.parse(options, mode)
-        if reason := effects.reason_for_eager(module):
-            return effects.in_eager(module, reason, chosen)
-        if reason := placement.reason_for_aten(compat.example_tensors(module)):
-            return placement.in_aten(module, reason, chosen)
-        if compat.would_drop_a_scalar_update(module):
-            return placement.in_aten(
-                module, "PyTorch would lose its update of a float64 scalar on the CPU", chosen
-            )
-        if any(isinstance(each, list | tuple | dict) for each in example_inputs):
-            return compile_with_lists(module, example_inputs, chosen)
-        return compile_module(module, example_inputs, chosen)
+        try:
+            return _compile(module, example_inputs, chosen)
+        except Exception as error:
+            faults.account_for(error, module, example_inputs, chosen)
+            return placement.counted(module)
     except Error as error:
         return _raising(error)
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    if reason := effects.reason_for_eager(module):
+        return effects.in_eager(module, reason, options)
+    if reason := placement.reason_for_aten(compat.example_tensors(module)):
+        return placement.in_aten(module, reason, options)
+    if compat.would_drop_a_scalar_update(module):
+        return placement.in_aten(
+            module, "PyTorch would lose its update of a float64 scalar on the CPU", options
+        )
+    if any(isinstance(each, list | tuple | dict) for each in inputs):
+        return compile_with_lists(module, inputs, options)
+    return compile_module(module, inputs, options)
 
 
 def _raising(error: Error) -> Callable[..., NoReturn]:

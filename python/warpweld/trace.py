@@ -52,6 +52,13 @@ class OpaqueType:
 Type: TypeAlias = "TensorType | NumberType | OpaqueType | tuple[Type, ...] | None"
 
 
+def location_in(stack_trace: str) -> str:
+    """The innermost line of the user's, as "file:line"."""
+    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
+    users = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
+    return ":".join(users[-1]) if users else ""
+
+
 @dataclass(eq=False)
 class Step:
     kind: Literal["argument", "constant", "call"]
@@ -71,9 +78,7 @@ class Step:
 
     @property
     def location(self) -> str:
-        frames = re.findall(r'File "(.*)", line (\d+)', self.stack_trace)
-        users = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
-        return ":".join(users[-1]) if users else ""
+        return location_in(self.stack_trace)
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self.target, torch.nn.Module):
@@ -140,6 +145,8 @@ def _type_of(value: Any) -> Type:
         return TensorType(
             value.dtype, value.device, shape, strides, compat.expression_of(value.storage_offset())
         )
+    if compat.is_ragged(value):
+        return OpaqueType("the size of a ragged axis")
     for kind, symbolic in ((bool, torch.SymBool), (int, torch.SymInt), (float, torch.SymFloat)):
         if isinstance(value, kind | symbolic):
             return NumberType(kind, compat.expression_of(value))
@@ -164,7 +171,7 @@ def read(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
             value = compat.value_of(node, example_inputs[len(steps)])
             steps[node] = Step("argument", node.name, len(steps), _type_of(value))
             for number in _integers_in(value):
-                if isinstance(number, torch.SymInt):
+                if isinstance(number, torch.SymInt) and not compat.is_ragged(number):
                     known = Known(compat.hint_of(number, default=2), compat.lowest_value(number))
                     trace.known[compat.expression_of(number)] = known
         elif node.op == "get_attr":

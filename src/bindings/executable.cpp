@@ -81,6 +81,8 @@ class PyTorchHost final : public Host {
   }
 
   HostTensor conform(nb::object tensor, const TensorLayout& layout) const {
+    if (tensor.is_none())
+      throw UserError("an operator returned None where its fake implementation gave a tensor");
     const TensorView found = pytorch_.view(tensor);
     if (!std::ranges::equal(found.layout.sizes, layout.sizes)) {
       throw UserError(concat("an operator returned shape (", join(found.layout.sizes, ", "),

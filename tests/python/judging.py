@@ -13,7 +13,7 @@ from warpweld.frontend.routes import compile_module
 from warpweld.options import Options
 
 
-class _Flat(nn.Module):
+class Flat(nn.Module):
     def __init__(self, fn):
         super().__init__()
         self.fn = fn
@@ -28,7 +28,7 @@ def without_dynamo(fn):
 
     def call(*tensors):
         if not compiled:
-            compiled.append(compile_module(_Flat(fn), tensors, Options()))
+            compiled.append(compile_module(Flat(fn), tensors, Options()))
         return compiled[0](*tensors)
 
     return call

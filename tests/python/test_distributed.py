@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -43,6 +44,16 @@ def gradients(model, x):
     return [p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in model.parameters()]
 
 
+def check_pending_arguments(device, mesh):
+    """A functional collective returns before it is done. Newer releases give one graph its result and plain tensors."""
+    for fn in (lambda x: x * 2 + 1, lambda x: x.mul_(2).sum(0)):
+        fast, x = torch.compile(fn, backend="warpweld"), Tensors(device).whole(6, 8)
+        for is_pending in (True, False, True):
+            argument = all_reduce(x, "sum", mesh) if is_pending else x * mesh.size()
+            with counted(fallbacks=None):
+                assert torch.equal(fast(argument), fn(x * mesh.size()))
+
+
 def run_rank(device, rank, ranks, meeting_place):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, init_method=f"file://{meeting_place}", rank=rank, world_size=ranks)
@@ -57,6 +68,7 @@ def run_rank(device, rank, ranks, meeting_place):
         with counted(fallbacks=None):
             found = gradients(spread(copy.deepcopy(model), mesh, torch.compile(backend="warpweld")), x)
         torch.testing.assert_close(found, wanted)
+    check_pending_arguments(device, mesh)
     dist.destroy_process_group()
 
 

@@ -8,6 +8,7 @@ import runpy
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ import warpweld
 from attention_harness import operands, relative_error, results_and_gradients
 from harness import BF16, F16, assert_same, check, compile, counted, run_python, twins
 from warpweld._testing import overrides
-from warpweld.frontend import faults, placement, translate
+from warpweld.frontend import decompositions, faults, passes, placement, translate
 
 # Faults of the compiler's
 
@@ -36,7 +37,7 @@ def warned():
 
 
 def run_saved_script(message):
-    runpy.run_path(re.search(r"report it with (.*\.py), which", message)[1])
+    runpy.run_path(re.search(r"report it with (.*\.py), which", message)[1], run_name="__main__")
 
 
 @pytest.mark.parametrize("make", [compile, warpweld.jit], ids=["compile", "jit"])
@@ -157,6 +158,69 @@ def test_a_fault_in_no_segment_costs_the_graph(new, warned, monkeypatch):
     monkeypatch.setattr(faults, "translate", lambda *args: [][0])
     check(lambda x: x.sin().sum(), new.normal(33), backward=True, launches=0, fallbacks=True)
     assert warned()
+
+
+# Faults while tracing
+
+
+@pytest.fixture
+def break_cosine(monkeypatch):
+    """Its decomposition raises, which PyTorch alone never calls."""
+    broken = decompositions.decompositions() | {torch.ops.aten.cos.default: lambda x: [][0]}
+    monkeypatch.setattr(passes, "decompositions", lambda: broken)
+    monkeypatch.setattr(passes, "_cache_tag", lambda *args: None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_fault_in_tracing_runs_the_users_own_code(new, warned, break_cosine, monkeypatch, dynamic):
+    def fn(x):
+        return (x * x.shape[0]).cos().sum(1)
+
+    check(fn, new.normal(5, 7), dynamic=dynamic, backward=True, launches=0, fallbacks=True)
+    (message,) = warned()
+    monkeypatch.setattr("sys.argv", ["fault.py"])
+    with (
+        torch._dynamo.config.patch(assume_static_by_default=True),
+        pytest.raises(RuntimeError, match=r"FaultWarning.*IndexError"),
+    ):
+        run_saved_script(message)
+
+
+def test_a_fault_in_tracing_a_graph_with_subgraphs_is_described(new, warned, break_cosine):
+    check(
+        lambda x: checkpoint(torch.cos, x * 2, use_reentrant=False), new.normal(5), launches=0, fallbacks=True
+    )
+    text = Path(re.search(r"report it with (.*), which describes", *warned())[1]).read_text()
+    assert "IndexError" in text and "torch.cos" in text
+
+
+def test_a_fault_in_tracing_is_an_error_under_strict(new, break_cosine):
+    with pytest.raises(warpweld.InternalError, match=r"IndexError.*report it with"):
+        compile(lambda x: x.cos(), strict=True)(new.normal(5))
+
+
+def test_explain_lists_a_graph_that_was_not_traced(new, warned, break_cosine):
+    report = warpweld.explain(lambda x: x.cos() + 1, new.normal(5))
+    assert [(each.op, each.reason) for each in report.fallbacks] == [
+        ("cos", translate.AT_FAULT),
+        ("add", translate.AT_FAULT),
+    ]
+    assert __file__ in report.fallbacks[0].location and len(warned()) == 1
+
+
+@pytest.mark.parametrize("step", ["trace.read", "saving.choose_saved", "seeds.merge_seeds"])
+def test_a_fault_at_any_step_of_tracing_falls_back(new, warned, monkeypatch, step):
+    monkeypatch.setattr(f"warpweld.frontend.passes.{step}", lambda *args: [][0])
+    monkeypatch.setattr(passes, "_cache_tag", lambda *args: None)
+    check(lambda x: x.sin() * 2, new.normal(5), backward=True, launches=0, fallbacks=2)
+    assert len(warned()) == 1
+
+
+def test_the_programs_own_error_comes_as_in_eager_and_is_no_fault(new):
+    with pytest.warns(warpweld.Notice, match="PyTorch cannot trace it"):
+        result = compile(lambda x: x.exp().mul_(2))(new.normal(5).requires_grad_())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 # Limits

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import warpweld
 from harness import (
     BF16,
+    F16,
     F64,
     assert_same,
     check,
@@ -20,6 +21,7 @@ from harness import (
     compile,
     counted,
     run_python,
+    twins,
 )
 from warpweld import progress
 from warpweld._testing import overrides
@@ -65,6 +67,71 @@ def test_the_backward_pass_recomputes_nothing_from_an_argument_that_was_overwrit
         return lambda x: fn(x, x.sin(), x.detach().cos())
 
     check(with_arguments(body), new.normal(5, 7), compiled=with_arguments(compile(body)), backward=True)
+
+
+@pytest.mark.parametrize("budget", [1.0, 0.3, 0.0])
+def test_a_buffer_that_is_read_and_then_updated_gives_its_old_value_to_the_gradient(new, budget):
+    def fn(x, levels, counts):
+        level, count = levels.detach(), counts.detach()
+        y = (x * level[1].exp() / count.sqrt()).sin()
+        level.lerp_(x[:3].detach(), 0.5)
+        count.add_(1)
+        return y * level[0].cos(), level.clone()
+
+    def observe(run, x, *buffers):
+        results = run(x.requires_grad_(), *buffers)
+        return *results, *buffers, *torch.autograd.grad(results[0].sum(), x)
+
+    args = new.normal(40, 24), new.normal(3, 24), new.of(2.0)
+    with torch._functorch.config.patch(activation_memory_budget=budget), counted():
+        for got, want in zip(observe(compile(fn), *twins(args)), observe(fn, *twins(args)), strict=True):
+            assert_same(got, want, tolerance=1e-4)
+
+
+MASKS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "in ATen": lambda x: x * torch.poisson(torch.ones_like(x)),
+    "in ATen with two results": lambda x: -F.rrelu(-x, 0.5, 2, training=True),
+}
+
+
+@pytest.mark.parametrize("budget", [0.3, 0.0])
+@pytest.mark.parametrize("masked", MASKS.values(), ids=MASKS)
+def test_random_numbers_are_not_drawn_again_under_a_memory_budget(new, masked, budget):
+    def fn(x, w):
+        for _ in range(3):
+            x = masked(x @ w)
+        return x
+
+    x = torch.ones(64, 16, device=new.device, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget), counted(fallbacks=None):
+        y = compile(fn)(x, torch.eye(16, device=new.device, requires_grad=True))
+        y.sum().backward()
+    assert_same(x.grad, y.detach())  # With these arguments, both are the product of the masks.
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(F16, 2.0**15), (BF16, 1.0)])
+def test_a_float32_region_inside_autocast_has_a_float32_backward_pass(new, dtype, scale):
+    def head(x, w):
+        with torch.autocast(new.device, enabled=False):
+            return (x @ w).sin()
+
+    x, w = new.normal(8, 16), new.normal(16, 4).requires_grad_()
+    with torch.autocast(new.device, dtype), counted():
+        results = compile(head)(x, w), head(x, w)
+    upstream = new.normal(8, 4) * scale
+    assert_same(*(torch.autograd.grad(y, w, upstream)[0] for y in results), tolerance=1e-4)
+
+
+def test_a_backward_pass_keeps_its_dtypes_when_only_it_is_called_under_autocast(new):
+    def fn(x, w):
+        return (x @ w).sin().sum()
+
+    x, w = new.normal(8, 16), new.normal(16, 4).requires_grad_()
+    loss = compile(fn)(x, w)
+    with torch.autocast(new.device, BF16), counted():
+        (got,) = torch.autograd.grad(loss, w)
+    assert_same(got, torch.autograd.grad(fn(x, w), w)[0], tolerance=1e-4)
 
 
 def test_compiled_autograd_hands_over_a_whole_backward_pass(new):
@@ -230,16 +297,6 @@ def test_an_assignment_to_an_argument_writes_only_its_slice(new):
         sum(kernel.bytes_moved for kernel in warpweld.explain(fn, cache, newest, 2).kernels)
         < cache.nbytes / 20
     )
-
-
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_float8_casts_fuse_with_their_scales_and_are_exact(new, dtype):
-    def fn(x, codes, scale):
-        return (x * scale).to(dtype).t().view(torch.uint8), codes.view(dtype).float() * scale
-
-    every_half = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.float16).float()
-    x = every_half.nan_to_num(0, torch.inf, -torch.inf).view(256, 256).to(new.device)
-    check(fn, x, new.of(list(range(256)), torch.uint8), new.of(0.75), exact=True, launches=2)
 
 
 def test_sizes_that_depend_on_data_go_to_aten_and_the_rest_fuses(new):

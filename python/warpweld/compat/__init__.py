@@ -24,6 +24,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._higher_order_ops.effects import with_effects
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
@@ -65,6 +66,7 @@ _Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
 
 
+WITH_EFFECTS = with_effects  # Calls an operator, and passes on a token that keeps such calls in order.
 FLEX_OPERATORS = (flex_attention, flex_attention_backward)
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -127,6 +129,11 @@ def hint_of(number: Any, default: int) -> int:
 
 def depends_on_data(number: Any) -> bool:
     return isinstance(number, SYMBOLIC_NUMBERS) and number.node.hint is None
+
+
+def is_ragged(value: Any) -> bool:
+    """Whether it is the size of a jagged tensor's ragged axis, which names its offsets and is no number."""
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()
 
 
 def is_symbolic(value: Any) -> bool:
@@ -354,6 +361,9 @@ def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 GraphBreak = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
 
+# By these a backend has Dynamo trace again, or leave the frame alone.
+RequestToDynamo = (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame)
+
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _one_call: ContextVar[tuple[Backend, list[CodeType]]] = ContextVar("one_call")
 
@@ -374,6 +384,17 @@ def _in_short(reason: str) -> str:
 def count_graphs() -> int:
     """Those that Dynamo has handed to any backend."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def script_that_compiles(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
+    """Python that hands the graph to warpweld, with made-up values. None for a graph that PyTorch cannot write out."""
+    if any(module.children()) or not all(is_plain_tensor(x) or isinstance(x, torch.SymInt) for x in inputs):
+        return None
+    from torch._dynamo.repro.after_dynamo import generate_dynamo_fx_repro_string
+
+    is_static = not any(map(is_symbolic, inputs))
+    script = generate_dynamo_fx_repro_string(module, inputs, "warpweld", stable_output=True)
+    return f"import torch._dynamo\n\ntorch._dynamo.config.assume_static_by_default = {is_static}\n{script}"
 
 
 def _backend_of_this_call(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from typing import Any, cast
 from unittest import mock
 
 import torch
+import torch._decomp.decompositions
 import torch._dynamo
 import torch._functorch.config
 import torch.nn.attention
@@ -53,6 +54,9 @@ def _convention(kind: str, arguments: int) -> Convention:
         tokens
         or about.num_outputs_aliased
         or about.num_intermediate_bases
+        or getattr(
+            about, "act_input_paths", ()
+        )  # It waits for arguments that collectives have yet to finish.
         or about.dynamic_outputs
         or about.grad_enabled_mutation is not None
         or any(each.mutates_data or each.mutates_metadata for each in about.input_info)
@@ -102,6 +106,9 @@ def is_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+without_autocast = torch._C._DisableAutocast
+
+
 @dataclass(frozen=True)
 class JointGraph:
     """A forward and a backward pass in one graph, before it is cut."""
@@ -140,17 +147,17 @@ def _overwritten(joint: fx.Graph) -> set[fx.Node]:
 def partitioner(
     prepare: Callable[[fx.GraphModule], None],
     choose_saved: Callable[[JointGraph], list[fx.Node]],
+    amend_saved: Callable[[JointGraph, list[fx.Node]], list[fx.Node]],
     finish: Callable[[fx.Graph, fx.Graph, int], None],
 ) -> Callable[..., Any]:
     """PyTorch's, which knows of collectives, effects and checkpoints, with another choice of what to save.
 
+    Under a memory budget the choice stays PyTorch's, and goes through `amend_saved`.
     `finish` may edit both passes. It is told how many results of the forward pass precede the saved ones.
     """
     stock_choice = partitioners.choose_saved_values_set
 
     def choose(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
-        if memory_budget != 1:
-            return stock_choice(graph, info, memory_budget)
         joint = JointGraph(
             nodes=[node for node in graph.nodes if node.op != "output"],
             is_forward=info.is_required_fw,
@@ -159,7 +166,9 @@ def partitioner(
             is_parameter=info.static_lifetime_input_nodes.__contains__,
             overwritten=_overwritten(graph),
         )
-        return choose_saved(joint)
+        if memory_budget == 1:
+            return choose_saved(joint)
+        return amend_saved(joint, stock_choice(graph, info, memory_budget))
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         prepare(joint)
@@ -230,6 +239,27 @@ def _gradients_like_results() -> Any:
     return mock.patch.object(schemas.MemoryFormatMeta, "from_tensor", expected_layout)
 
 
+def _backward_outside_autocast() -> Any:
+    """Where `backward` belongs. By default it is traced under the forward call's autocast, which would narrow the
+    gradients of a float32 region."""
+    chosen = torch._functorch.config.backward_pass_autocast
+    return torch._functorch.config.patch(
+        backward_pass_autocast="off" if chosen == "same_as_forward" else chosen
+    )
+
+
+def _trainable_lstm() -> Any:
+    """PyTorch takes a CPU's LSTM for inference unless its input needs a gradient, and then saves no workspace."""
+    rules = torch._decomp.decompositions
+    stock = rules.select_one_layer_lstm_function
+
+    def select(*operands: Any) -> Any:
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in pytree.tree_leaves(operands))
+        return rules.one_layer_lstm if trains else stock(*operands)
+
+    return mock.patch.object(rules, "select_one_layer_lstm_function", select)
+
+
 def compile_passes(
     module: torch.nn.Module,
     inputs: Sequence[Any],
@@ -257,6 +287,8 @@ def compile_passes(
         torch._functorch.config.patch(settings),
         _without_needless_work(),
         _gradients_like_results(),
+        _backward_outside_autocast(),
+        _trainable_lstm(),
         cast(Any, torch.compiler.config).patch(
             cache_key_tag=f"{torch.compiler.config.cache_key_tag} {cache_tag}"
         ),
@@ -271,6 +303,12 @@ def compile_passes(
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,
         )
+
+
+def trace_as_pytorch_does(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Raises what PyTorch would without warpweld."""
+    with _backward_outside_autocast():
+        torch._dynamo.lookup_backend("aot_eager")(module, list(inputs))
 
 
 def with_lists_flattened(

@@ -10,12 +10,12 @@ from torch import fx
 
 from warpweld import compat
 from warpweld._core import ProgramReport
-from warpweld.frontend import calls
+from warpweld.frontend import calls, faults
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.options import Options
 from warpweld.report import Fallback, Kernel, Operator, Report
-from warpweld.trace import Step
+from warpweld.trace import Step, location_in
 
 _VECTOR_BYTES = 16
 
@@ -39,21 +39,47 @@ def explain(
     if backward:
         args, kwargs = _requiring_gradients(fn, (args, kwargs))
     report = Report([], [], [])
-    for number, (each, inputs) in enumerate(capture_passes(fn, args, kwargs, chosen, backward)):
+
+    def add_untraced(error: Exception, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        reason = faults.account_for(error, module, inputs, chosen)
+        for node in module.graph.nodes:
+            if node.op.startswith("call"):
+                op, location = (
+                    getattr(node.target, "__name__", str(node.target)),
+                    location_in(node.stack_trace or ""),
+                )
+                report.fallbacks.append(Fallback(op, reason, location))
+                report.operators.append(
+                    Operator(f"untraced_{len(report.operators)}", op, [], "", location, [], True)
+                )
+
+    for number, (each, inputs) in enumerate(capture_passes(fn, args, kwargs, chosen, backward, add_untraced)):
         prefix = f"{each.convention.kind}_{number}." if number else ""
         _add_pass(report, each, inputs, chosen.overrides.device or _architecture(inputs), prefix)
     return report
 
 
+def _give_up(error: Exception, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    raise error
+
+
 def capture_passes(
-    fn: Callable[..., Any], args: Any, kwargs: Any, options: Options, backward: bool = False
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    options: Options,
+    backward: bool = False,
+    on_error: Callable[[Exception, fx.GraphModule, Sequence[Any]], None] = _give_up,
 ) -> list[tuple[Pass, Sequence[Any]]]:
     """The passes of a call, each with the arguments of its forward pass."""
     found: list[tuple[Pass, Sequence[Any]]] = []
 
     def record(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        _, passes = trace_passes(module, inputs, options)
-        found.extend((each, inputs) for each in passes if backward or not each.is_backward)
+        try:
+            _, passes = trace_passes(module, inputs, options)
+            found.extend((each, inputs) for each in passes if backward or not each.is_backward)
+        except Exception as error:
+            on_error(error, module, inputs)
         return module.forward
 
     def record_and_stop(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -4,22 +4,26 @@ import dataclasses
 import textwrap
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from torch import fx
 
 from warpweld import compat
 from warpweld.attention.operators import ALL_OR_NONE
+from warpweld.compat import aot
 from warpweld.compat.aot import Convention
 from warpweld.errors import AssumptionError, CompilerFault, CudaError, FaultWarning, InternalError, UserError
 from warpweld.frontend import placement
 from warpweld.frontend.assemble import Translation, interpreted, translate
-from warpweld.frontend.reproducer import save_script
+from warpweld.frontend.reproducer import save_script, save_tracing_script
 from warpweld.frontend.translate import AT_FAULT
 from warpweld.options import Options
 from warpweld.trace import Step, Trace
 
 T = TypeVar("T")
 
+_NO_FAULTS = (UserError, CudaError, MemoryError)
 _MOST_FAULTS = 3  # Each costs a translation. After so many, all of the graph goes to ATen.
 
 
@@ -65,7 +69,7 @@ class Resilient:
         try:
             with compat.unset_fake_temporarily():
                 translation = translate(self._trace, self._convention, self._options, self._at_fault)
-        except (UserError, CudaError, MemoryError):
+        except _NO_FAULTS:
             raise
         except Exception as error:
             self._report(error)
@@ -102,12 +106,38 @@ class Resilient:
         self._faults += 1
         if self._faults > 1 and not self._options.strict:
             return
-        summary = textwrap.shorten(f"{type(fault).__name__}: {fault}", 400, placeholder=" ...")
-        script = save_script(fault, self._trace, self._convention, self._options)
-        if self._options.strict:
-            raise InternalError(f"the compiler failed on a graph ({summary}). {script}") from fault
-        warnings.warn(
-            f"warpweld: the compiler failed on a graph, and leaves the part at fault to ATen ({summary}). {script}",
-            FaultWarning,
-            stacklevel=2,
-        )
+        _announce(fault, save_script(fault, self._trace, self._convention, self._options), self._options)
+
+
+def account_for(error: Exception, module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    """Tells the user why a graph of Dynamo's runs in ATen, now that tracing it has raised this, and returns the reason.
+
+    If PyTorch fails on it alone, the error may be the program's own, which eager will raise in its proper place.
+    """
+    is_announced = isinstance(error, Warning) or (isinstance(error, InternalError) and options.strict)
+    if is_announced or isinstance(error, _NO_FAULTS + compat.RequestToDynamo):
+        raise error
+    try:
+        aot.trace_as_pytorch_does(module, inputs)
+    except compat.RequestToDynamo:
+        raise
+    except Exception as refusal:
+        reason = f"PyTorch cannot trace it ({_summary(refusal)})"
+        placement.announce_aten(reason, options)
+        return reason
+    _announce(error, save_tracing_script(error, module, inputs), options)
+    return AT_FAULT
+
+
+def _summary(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 400, placeholder=" ...")
+
+
+def _announce(fault: Exception, script: str, options: Options) -> None:
+    if options.strict:
+        raise InternalError(f"the compiler failed on a graph ({_summary(fault)}). {script}") from fault
+    warnings.warn(
+        f"warpweld: the compiler failed on a graph, and leaves the part at fault to ATen ({_summary(fault)}). {script}",
+        FaultWarning,
+        stacklevel=3,
+    )

@@ -54,7 +54,7 @@ class Pass(aot.OutputCode):
         self.resilient = faults.Resilient(self.trace, self.convention, self.options)
         self.run = self._replayed() if self.options.cudagraphs else self.resilient.__call__
         if self.is_backward:
-            self.run = self._taking_any_gradients(self._taking_any_strides(self.run))
+            self.run = _outside_autocast(self._taking_any_gradients(self._taking_any_strides(self.run)))
         _passes.get([]).append(self)
 
     def _replayed(self) -> cudagraphs.Run:
@@ -113,6 +113,18 @@ class Pass(aot.OutputCode):
         pass
 
 
+def _outside_autocast(run: cudagraphs.Run) -> cudagraphs.Run:
+    """A trace has its casts in it. AOTAutograd turns autocast off for a backward pass only if the forward had it on."""
+
+    def as_traced(arguments: list[Any]) -> list[Any]:
+        if not aot.is_autocast_enabled():
+            return run(arguments)
+        with aot.without_autocast():
+            return run(arguments)
+
+    return as_traced
+
+
 def _prepare_joint(joint: fx.GraphModule) -> None:
     seeds.keep_seeds(joint)
     drop_copies_of_results(joint.graph)
@@ -146,7 +158,9 @@ def trace_passes(
                 inputs,
                 compile_pass=compile_pass,
                 decompositions=decompositions(),
-                partition=aot.partitioner(_prepare_joint, saving.choose_saved, saved_layouts.choose),
+                partition=aot.partitioner(
+                    _prepare_joint, saving.choose_saved, saving.with_unrepeatable, saved_layouts.choose
+                ),
                 cache_tag=cache_tag,
             )
     finally:

@@ -170,3 +170,30 @@ def choose_saved(joint: JointGraph) -> list[fx.Node]:
         edges += [(vertex + 1, computing[user], _UNCUTTABLE) for user in node.users if user.op != "output"]
     in_backward = _core.sink_side_of_min_cut(2 * len(computing) + 2, edges, _SOURCE, _SINK)
     return [node for node, vertex in computing.items() if in_backward[vertex + 1] and not in_backward[vertex]]
+
+
+def with_unrepeatable(joint: JointGraph, saved: list[fx.Node]) -> list[fx.Node]:
+    """Under a memory budget, PyTorch has the backward pass repeat anything. This adds what would come out otherwise
+    the second time: random numbers, and what was computed from an argument that has since been written."""
+    stale = set(joint.overwritten)
+    for node in joint.nodes:
+        if _is_view(node) and node.args[0] in stale:
+            stale.add(node)
+
+    def is_unrepeatable(node: fx.Node) -> bool:
+        if node.target is operator.getitem:
+            return is_unrepeatable(node.all_input_nodes[0])
+        if node in stale or joint.needs_gradients(node) or aot.must_recompute(node):
+            return False
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return is_random or aot.must_save(node) or not stale.isdisjoint(node.all_input_nodes)
+
+    chosen, needed = set(saved), {node for node in joint.nodes if joint.is_gradient(node)}
+    for node in reversed(joint.nodes):
+        if node not in needed or node in chosen:
+            continue
+        if isinstance(compat.value_of(node), torch.Tensor) and is_unrepeatable(node):
+            chosen.add(node)
+        else:
+            needed.update(node.all_input_nodes)
+    return [node for node in joint.nodes if node in chosen and (node in needed or _is_number(node))]

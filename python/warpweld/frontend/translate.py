@@ -18,7 +18,7 @@ import torch
 from warpweld import compat
 from warpweld._core import MOST_AXES, Expr, equal
 from warpweld.errors import UserError
-from warpweld.frontend import calls, effects
+from warpweld.frontend import bookkeeping, calls, effects
 from warpweld.frontend.calls import Call, Held
 from warpweld.frontend.runner import Surroundings
 from warpweld.frontend.sizes import Sizes
@@ -28,6 +28,7 @@ from warpweld.trace import NumberType, Step, TensorType, Trace, Type, substitute
 
 AT_FAULT = "the compiler failed on it"
 
+_BOOKKEEPING = "a tensor that only ATen uses"
 _NUMBER_DTYPES = {bool: torch.int64, float: torch.float64}
 _DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 _LAYOUT_QUERIES = (
@@ -54,7 +55,7 @@ def home_device(trace: Trace) -> torch.device:
 
 
 class Translator:
-    def __init__(self, trace: Trace, at_fault: Collection[Step] = ()) -> None:
+    def __init__(self, trace: Trace, kind: str, at_fault: Collection[Step] = ()) -> None:
         self.trace, self.at_fault = trace, at_fault
         self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
@@ -68,6 +69,7 @@ class Translator:
         self.exposed: set[Tensor] = set()  # Memory that an external call may go on to use after it returns.
 
         self._argument_count = len(trace.arguments)
+        self._bookkeeping = bookkeeping.find(trace, kind)
         self._bindings: dict[Step, Any] = {}
         self._root_types: dict[Tensor, TensorType] = {}
         self._host_scalars: dict[Step, HostScalar] = {}
@@ -187,6 +189,8 @@ class Translator:
     # Arguments, constants, and arithmetic on the host
 
     def _given(self, step: Step) -> Tensor | Held:
+        if (step, None) in self._bookkeeping:
+            return Held(step.name, _BOOKKEEPING)
         if description := self._describe(step.type):
             return Held(step.name, description)
         assert isinstance(step.type, TensorType)
@@ -388,7 +392,7 @@ class Translator:
             return None
         if (number := self._as_number(type_)) is not None:
             return number
-        description = self._describe(type_)
+        description = _BOOKKEEPING if (step, item) in self._bookkeeping else self._describe(type_)
         if calls.is_collective(step.target) and "wait" not in step.op:
             description = "the result of a collective that may not have finished"
         if not description:
