@@ -7,21 +7,31 @@ void Assembler::begin_statement(const Origin& origin) {
   ++statement_;
 }
 
-Slot Assembler::new_register(bool wide) {
-  registers_.push_back({.wide = wide});
+void Assembler::begin_passage(Purpose purpose) {
+  watch_.begin_passage(static_cast<u32>(kernel_.instructions.size()), purpose);
+}
+
+Slot Assembler::new_register(Register like) {
+  registers_.push_back(like);
   return static_cast<Slot>(registers_.size() - 1);
 }
 
+Slot Assembler::named_register(std::string_view name, Type type) {
+  const Slot slot = new_register({.wide = type.is_wide()});
+  watch_.declare(slot, name, type);
+  return slot;
+}
+
 Slot Assembler::temporary(bool wide) {
-  const Slot slot = write(new_register(wide));
-  registers_[slot].temporary = true;
+  const Slot slot = new_register({.wide = wide, .temporary = true});
+  mention(slot);
   return slot;
 }
 
 Slot Assembler::constant(bool wide, u64 bits) {
   const auto [entry, is_new] = constants_.try_emplace({wide, wide ? bits : static_cast<u32>(bits)});
   if (is_new) {
-    entry->second = read(new_register(wide));
+    entry->second = new_register({.wide = wide, .lasting = true});
     kernel_.constants.push_back({entry->second, wide, bits});
   }
   return entry->second;
@@ -31,7 +41,7 @@ Slot Assembler::special(void (*fill)(const Warp&, Lanes<u32>&)) {
   for (const Special& known : kernel_.specials) {
     if (known.fill == fill) return known.slot;
   }
-  kernel_.specials.push_back({read(new_register(false)), fill});
+  kernel_.specials.push_back({new_register({.lasting = true}), fill});
   return kernel_.specials.back().slot;
 }
 
@@ -42,13 +52,15 @@ void Assembler::mention(Slot slot) {
   used.last_statement = statement_;
 }
 
-Slot Assembler::read(Slot slot) {
+Slot Assembler::read(Slot slot, Type type, bool is_address) {
+  watch_.note_read(slot, type, is_address);
   mention(slot);
   if (registers_[slot].first_statement == statement_) registers_[slot].lasting = true;
   return slot;
 }
 
 Slot Assembler::write(Slot slot) {
+  watch_.note_write(slot);
   mention(slot);
   return slot;
 }
@@ -74,6 +86,7 @@ Label Assembler::new_label() {
 void Assembler::place(Label label) {
   labels_[static_cast<u32>(label)] = static_cast<u32>(kernel_.instructions.size());
   last_labelled_ = statement_;
+  begin_passage(Purpose::Acts);
 }
 
 void Assembler::jump(Label label) { emit({.flow = Flow::Jump, .immediate = static_cast<u32>(label)}); }
@@ -109,14 +122,18 @@ std::vector<Slot> Assembler::assign_slots() {
 }
 
 void Assembler::finish() {
+  begin_passage(Purpose::Acts);
+  emit({.flow = Flow::Exit});
+  for (Instruction& instruction : kernel_.instructions) {
+    if (instruction.jumps()) instruction.immediate = labels_[instruction.immediate];
+  }
+  std::move(watch_).instrument(kernel_, [&](Slot slot) { return new_register(registers_[slot]); });
+
   const std::vector<Slot> slots = assign_slots();
   for (Constant& constant : kernel_.constants) constant.slot = slots[constant.slot];
   for (Special& special : kernel_.specials) special.slot = slots[special.slot];
   for (Instruction& instruction : kernel_.instructions) {
     for (Slot& operand : instruction.operands) operand = slots[operand];
-    if (instruction.flow == Flow::Jump || instruction.flow == Flow::JumpIf) {
-      instruction.immediate = labels_[instruction.immediate];
-    }
   }
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "emulator/code.h"
+#include "emulator/register_watch.h"
 
 namespace warpweld::emulator {
 
@@ -19,14 +20,17 @@ class Assembler {
   // What is emitted from here on belongs to one instruction of PTX.
   void begin_statement(const Origin& origin);
 
-  Slot new_register(bool wide);
+  // Then what the registers that are read from here on are for.
+  void begin_passage(Purpose purpose);
+
+  Slot named_register(std::string_view name, Type type);
   Slot temporary(bool wide);  // For this statement alone.
   Slot constant(bool wide, u64 bits);
   Slot special(void (*fill)(const Warp&, Lanes<u32>&));
   bool is_wide(Slot slot) const { return registers_[slot].wide; }
 
-  // Every use of a register from `new_register` must be announced.
-  Slot read(Slot slot);
+  // Every use of a named register must be announced.
+  Slot read(Slot slot, Type type, bool is_address = false);
   Slot write(Slot slot);
 
   void emit(Instruction instruction);
@@ -49,6 +53,7 @@ class Assembler {
     u32 first_statement = 0, last_statement = 0;
   };
 
+  Slot new_register(Register like);
   void mention(Slot slot);
   std::vector<Slot> assign_slots();
 
@@ -59,6 +64,7 @@ class Assembler {
   std::vector<Register> registers_;
   std::map<std::pair<bool, u64>, Slot> constants_;
   std::vector<u32> labels_;
+  RegisterWatch watch_;
 };
 
 }  // namespace warpweld::emulator

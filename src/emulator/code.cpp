@@ -74,7 +74,7 @@ class KernelBuilder final : public Surroundings {
         code_(code),
         kernel_(kernel),
         assembler_(kernel),
-        carry_(assembler_.new_register(false)) {}
+        carry_(assembler_.named_register("the carry flag", pred)) {}
 
   void build(const Function& entry) {
     kernel_.name = entry.name;
@@ -86,7 +86,6 @@ class KernelBuilder final : public Surroundings {
       scope.symbols[parameter.name] = {Symbol::Memory, Space::Parameter, offset};
     }
     decode_scope(entry.body);
-    assembler_.emit({.flow = Flow::Exit});
     assembler_.finish();
     kernel_.dynamic_shared_start = round_up(kernel_.dynamic_shared_start, dynamic_alignment_);
     kernel_.local_bytes = round_up<u32>(kernel_.local_bytes, vector_bytes);
@@ -98,7 +97,7 @@ class KernelBuilder final : public Surroundings {
     for (auto scope = scopes.rbegin(); scope != scopes.rend(); ++scope) {
       if (const auto found = scope->symbols.find(name); found != scope->symbols.end()) return &found->second;
       if (const auto family = scope->families.find(stem); family != scope->families.end() && stem != name) {
-        return &(scope->symbols[name] = new_register(family->second));
+        return &(scope->symbols[name] = new_register(name, family->second));
       }
     }
     return find_in_file(name);
@@ -140,7 +139,9 @@ class KernelBuilder final : public Surroundings {
     std::deque<Scope> scopes;
   };
 
-  Symbol new_register(Type type) { return {.value = assembler_.new_register(type.is_wide()), .type = type}; }
+  Symbol new_register(std::string_view name, Type type) {
+    return {.value = assembler_.named_register(name, type), .type = type};
+  }
 
   // Shared variables take room only in the kernels that use them.
   const Symbol& shared_symbol(const Variable& variable) {
@@ -165,7 +166,7 @@ class KernelBuilder final : public Surroundings {
     if (variable.numbered) {
       scope.families[variable.name] = variable.type;
     } else if (variable.space == Space::Register) {
-      scope.symbols[variable.name] = new_register(variable.type);
+      scope.symbols[variable.name] = new_register(variable.name, variable.type);
     } else if (variable.space == Space::Shared) {
       scope.symbols[variable.name] = shared_symbol(variable);
     } else if (variable.space == Space::Local || variable.space == Space::Parameter) {

@@ -38,6 +38,8 @@ struct Instruction {
   Type type;
   u16 mode = 0;  // The handler says what this and `immediate` mean.
   u64 immediate = 0;
+
+  bool jumps() const { return flow == Flow::Jump || flow == Flow::JumpIf; }
 };
 
 // Where an instruction came from.
@@ -69,7 +71,8 @@ inline constexpr u32 shared_start = 1024;
 struct Kernel {
   std::string_view name;
   std::vector<Instruction> instructions;
-  std::vector<Origin> origins;  // One for each instruction.
+  std::vector<Origin> origins;          // One for each instruction.
+  std::vector<std::string> complaints;  // Of the instructions that RegisterWatch has added.
   std::vector<Constant> constants;
   std::vector<Special> specials;
   u32 narrow_slots = 0, wide_slots = 0;

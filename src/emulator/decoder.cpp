@@ -64,6 +64,7 @@ void Decoder::decode() {
   if (!opcode) reject("it does not know this instruction");
 
   // A branch uses its guard itself. Any other instruction is jumped over.
+  if (statement_.guard) assembler_.begin_passage(Purpose::Acts);
   if (statement_.guard && mnemonic_ == "bra") {
     assembler_.jump_if(source(*statement_.guard, pred), label(operand(0)));
     return;
@@ -75,10 +76,22 @@ void Decoder::decode() {
     skip = assembler_.new_label();
     assembler_.jump_if(source(opposite, pred), *skip);
   }
+  assembler_.begin_passage(purpose());
   opcode->decode(*this);
   if (!modifiers_.empty()) reject(concat("it does not know the modifier .", modifiers_[0], " here"));
   for (const auto& [target, value, type] : widenings_) copy(target, resize(value, type, true));
   if (skip) assembler_.place(*skip);
+}
+
+Purpose Decoder::purpose() const {
+  static const OpcodeIndex on_registers =
+      index_of({float_opcodes(), integer_opcodes(), bit_opcodes(), comparison_opcodes(), conversion_opcodes(),
+                move_opcodes(), collective_opcodes()});
+  if (on_registers.contains(mnemonic_) || mnemonic_ == "mma" || mnemonic_ == "movmatrix")
+    return Purpose::Computes;
+  // The first wgmma of a chain is handed its accumulators, and ignores them.
+  const bool parks = (mnemonic_ == "st" && !has("global")) || mnemonic_ == "stmatrix" || mnemonic_ == "wgmma";
+  return parks ? Purpose::Parks : Purpose::Acts;
 }
 
 void Decoder::reject(std::string_view reason) const {
@@ -170,13 +183,13 @@ Label Decoder::label(const Operand& operand) const {
   return static_cast<Label>(target.value);
 }
 
-Slot Decoder::named_value(const Operand& operand, Type type) {
+Slot Decoder::named_value(const Operand& operand, Type type, bool is_address) {
   if (!surroundings_.find(operand.name)) {
     if (const SpecialFill fill = special_named(operand.name)) return assembler_.special(fill);
   }
   const Symbol& named = symbol(operand);
   switch (named.kind) {
-    case Symbol::Register: return assembler_.read(static_cast<Slot>(named.value));
+    case Symbol::Register: return assembler_.read(static_cast<Slot>(named.value), type, is_address);
     case Symbol::Memory: return constant(named.value, type);
     case Symbol::DynamicShared: return assembler_.special(fill_dynamic_shared_start);
     default: reject("a label is not a value");
@@ -205,7 +218,7 @@ Address Decoder::address(std::size_t index, Space space) {
   } else if (space == Space::Parameter && surroundings_.return_label()) {
     space = Space::Local;  // Where the parameters of an inlined function are.
   }
-  return {space, resize(named_value(base, b64), b32, true), base.bits, named.kind != Symbol::Register};
+  return {space, resize(named_value(base, b64, true), b32, true), base.bits, named.kind != Symbol::Register};
 }
 
 Slot Decoder::full_address(std::size_t index, Space space) {

@@ -116,7 +116,8 @@ class Decoder {
     Type type;
   };
 
-  Slot named_value(const syntax::Operand& operand, Type type);
+  Purpose purpose() const;
+  Slot named_value(const syntax::Operand& operand, Type type, bool is_address = false);
   Slot target_register(const syntax::Operand& operand);
 
   const syntax::Statement& statement_;

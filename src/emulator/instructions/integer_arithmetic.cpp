@@ -52,8 +52,8 @@ template <class Combine>
 void assign_with_carry(Decoder& decoder, Type type, Slot a, Slot b, bool takes_carry) {
   Assembler& assembler = decoder.assembler();
   const Slot flag = decoder.surroundings().carry();
-  const Slot carry =
-      takes_carry ? decoder.resize(assembler.read(flag), b32, type.is_wide()) : decoder.constant(0, type);
+  const Slot carry = takes_carry ? decoder.resize(assembler.read(flag, pred), b32, type.is_wide())
+                                 : decoder.constant(0, type);
   const auto result_of = [](auto x, auto y, auto z) { return Combine{}(Combine{}(x, y), z); };
   const auto carry_of = []<class T>(T x, T y, T z) {
     return Combine{}(Combine{}(Doubled<T>{x}, y), z) > std::numeric_limits<T>::max();

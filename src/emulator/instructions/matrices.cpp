@@ -310,6 +310,7 @@ void decode_product(Decoder& decoder) {
   Instruction product{.run = run_wgmma, .type = take_matrix_types(decoder), .immediate = columns / 2};
   if (!shape.ends_with("k16") || columns % side != 0 || columns > max_columns) decoder.reject_form();
   add_sources(decoder, product, 0, columns / 2);
+  for (const syntax::Operand& sum : decoder.elements(0)) decoder.destination(sum, b32);  // Written in place.
   product.operands.push_back(decoder.source(3, pred));
   product.operands.push_back(decoder.source(2, b64));
   if (decoder.operand(1).kind == syntax::Operand::List) {

@@ -61,6 +61,39 @@ TEST_F(Checks, EverySpaceHasBounds) {
               throws_with<Fault>("out of bounds", "local memory"));
 }
 
+// `maybe` is x[t] in the first 40 threads, and unwritten in the others.
+const std::string with_maybe = R"(int maybe;
+    asm volatile("{ .reg .pred p; .reg .b32 r; setp.lt.s32 p, %1, 40; @p ld.global.b32 r, [%2]; mov.b32 %0, r; }"
+                 : "=r"(maybe) : "r"(t), "l"(x + t));)";
+
+TEST_F(Checks, AnUnwrittenRegisterMustNotDecideAResultAnAddressOrABranch) {
+  for (const char* use :
+       {"out[t] = maybe * 3 + 1;", "out[t] = x[maybe & 7];", "tile[maybe & 63] = 1; out[t] = tile[x[0]];",
+        "if (maybe > 4) atomicAdd(out, 1);", "out[t] = maybe == 2 ? x[0] : x[1];",
+        "((float*)out)[t] = __int_as_float(maybe) + 1;", "((long long*)out)[t] = maybe * 5ll + x[0];",
+        "int sum = 0; for (int i = 0; i < x[5]; ++i) { out[t] = sum; sum += maybe; }"}) {
+    SCOPED_TRACE(use);
+    EXPECT_THAT(running(with_maybe + use),
+                throws_with<Fault>("unwritten register", "probably r", "thread 4", "test.cu:4"));
+  }
+  EXPECT_THAT(running(with_maybe + "out[t] = __shfl_sync(~0u, maybe, 20);"),
+              throws_with<Fault>("unwritten register", "thread 32"));
+}
+
+TEST_F(Checks, AnUnwrittenRegisterMayBeMovedPackedAndComputedWithIfItsBitsAreDropped) {
+  for (const char* use :
+       {"if (t < x[40]) out[t] = maybe + 1;", "out[t] = t < x[40] ? maybe + 1 : 0;",
+        "out[t] = (maybe + 1) & -(t < x[40]);",
+        "out[t] = __byte_perm(maybe + 1, 0, t < x[40] ? 0x3210 : 0x4444);",
+        "out[t] = __shfl_sync(~0u, maybe + 1, t % 8) * x[0] + (t < 40 ? t + 1 : 0);",
+        "tile[t] = maybe; __syncthreads(); if (t < 40) out[t] = tile[t ^ 1] + (t ^ 1) % 2 * -2 + 2;"}) {
+    SCOPED_TRACE(use);
+    std::ranges::fill(out, 0);
+    run(with_maybe + use);
+    EXPECT_EQ(out, tabulate(256, [](int i) { return i < 40 ? i + 1 : 0; }));
+  }
+}
+
 TEST_F(Checks, AnInputIsReadOnly) {
   EXPECT_THAT(running("const_cast<int*>(x)[0] = 1;"), throws_with<Fault>("read-only", "'x'"));
 }
