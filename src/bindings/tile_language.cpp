@@ -108,7 +108,7 @@ void bind_statements(nb::module_& module) {
   define<Copy, Region, Region>(type, "copy");
   define<Copy, Region, Region, Combiner>(type, "copy");
   define<Fill, Region, Term>(type, "fill");
-  define<Reduce, Combiner, Region, Region, int, bool>(type, "reduce");
+  define<Reduce, Combiner, Region, Region, int, bool, bool>(type, "reduce");
   define<CumulativeSum, Region, Region, int, bool>(type, "cumulative_sum");
   define<Gemm, Region, Region, Region, bool, bool, tile::WarpPolicy>(type, "gemm");
   define<Gemm, Region, Region, Region, bool, bool, tile::WarpPolicy, Term>(type, "gemm");
@@ -133,9 +133,11 @@ void bind_declarations(nb::module_& module) {
   nb::class_<tile::Slice>(module, "Slice").def(nb::init<Term>()).def(nb::init<Term, Term>());
   nb::class_<Region>(module, "Region").def(nb::init<BufferId, std::vector<tile::Slice>>());
   nb::class_<tile::BlockOrder>(module, "BlockOrder").def(nb::init<int, bool>());
+  nb::class_<tile::Arrangement>(module, "Arrangement")
+      .def(nb::init<BufferId, std::vector<VariableId>, Terms>());
   nb::class_<tile::Function>(module, "TileFunction")
       .def(nb::init<Text, Location, std::vector<tile::Buffer>, std::vector<tile::Variable>, Terms,
-                    std::array<int, 3>, tile::BlockOrder, Block, int>());
+                    std::array<int, 3>, tile::BlockOrder, Block, int, std::vector<tile::Arrangement>>());
 
   nb::class_<TileTensor>(module, "TileTensor").def(nb::init<tile::Buffer, Text, Aliasing>());
   nb::class_<TileScalar>(module, "TileScalar")

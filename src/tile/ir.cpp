@@ -1,5 +1,7 @@
 #include "tile/ir.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/text.h"
 
@@ -8,6 +10,11 @@ namespace warpweld::tile {
 void fail(const Location& location, const std::string& message) {
   throw UserError(concat(location.file, ":", location.line, ": ", message,
                          location.text.empty() ? "" : "\n    ", location.text));
+}
+
+const Arrangement* Function::arrangement_of(BufferId id) const {
+  const auto found = std::ranges::find(arrangements, id, &Arrangement::buffer);
+  return found == arrangements.end() ? nullptr : &*found;
 }
 
 }  // namespace warpweld::tile

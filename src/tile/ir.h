@@ -170,8 +170,9 @@ struct Fill {
 struct Reduce {
   Combiner combiner;
   Region source, destination;
-  int axis = -1;      // Of the source's buffer; a negative one counts from the end.
-  bool clear = true;  // Or else the destination's old value takes part.
+  int axis = -1;           // Of the source's buffer; a negative one counts from the end.
+  bool clear = true;       // Or else the destination's old value takes part.
+  bool skips_nan = false;  // For extremes.
 };
 
 // Running sums along an axis. The source may be the destination.
@@ -229,6 +230,7 @@ struct Fold {
   Combiner combiner;
   BufferId source, result;
   int axis;
+  bool skips_nan;
   std::optional<BufferId> exchange = {};  // In shared memory, if shuffles do not reach all partial results.
 };
 
@@ -283,6 +285,13 @@ struct BlockOrder {
   bool by_rows = true;  // A panel is `panel` values of the second block index; or else of the first.
 };
 
+// An argument whose elements lie elsewhere than their indices say.
+struct Arrangement {
+  BufferId buffer;
+  std::vector<VariableId> point;  // Stand for an element's indices.
+  std::vector<Term> place;        // Where it lies.
+};
+
 // One kernel. The names in it are the user's text, and may be anything.
 struct Function {
   std::string name;
@@ -294,10 +303,12 @@ struct Function {
   BlockOrder order = {};
   Block body;
   int resident_blocks = 0;  // Unless 0, registers are limited so that a multiprocessor can hold this many.
-  bool fast_math = false;   // Allows approximate exponentials and quotients, fused multiply-adds, and TF32.
+  std::vector<Arrangement> arrangements = {};
+  bool fast_math = false;  // Allows approximate exponentials and quotients, fused multiply-adds, and TF32.
 
   const Buffer& operator[](BufferId id) const { return buffers[index_of(id)]; }
   const Variable& operator[](VariableId id) const { return variables[index_of(id)]; }
+  const Arrangement* arrangement_of(BufferId id) const;  // Null if it has none.
 };
 
 }  // namespace warpweld::tile

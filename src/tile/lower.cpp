@@ -20,6 +20,7 @@ constexpr void (*passes[])(Draft&) = {
     stage_results,
     use_copy_engine,
     expand_tile_operations,
+    arrange_arguments,
     check_bounds,
     infer_layouts,
     open_branches,

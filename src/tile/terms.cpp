@@ -169,11 +169,11 @@ Term apply(ScalarOp op, std::vector<Term> operands) {
                .op = op});
 }
 
-ScalarOp operator_of(Combiner combiner) {
+ScalarOp operator_of(Combiner combiner, bool skips_nan) {
   switch (combiner) {
     case Combiner::Max:
-    case Combiner::AbsMax: return ScalarOp::Maximum;
-    case Combiner::Min: return ScalarOp::Minimum;
+    case Combiner::AbsMax: return skips_nan ? ScalarOp::Fmax : ScalarOp::Maximum;
+    case Combiner::Min: return skips_nan ? ScalarOp::Fmin : ScalarOp::Minimum;
     case Combiner::And: return ScalarOp::And;
     case Combiner::Or: return ScalarOp::Or;
     case Combiner::Xor: return ScalarOp::Xor;

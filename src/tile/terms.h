@@ -29,7 +29,7 @@ Term shuffle(Lane lane, Term value, Term which);  // All lanes of a warp must ev
 // floats takes integers as float32. And, Or and Not of booleans are the logical operators.
 Term apply(ScalarOp op, std::vector<Term> operands);
 
-ScalarOp operator_of(Combiner combiner);  // Magnitudes are the caller's to take.
+ScalarOp operator_of(Combiner combiner, bool skips_nan);  // Magnitudes are the caller's to take.
 
 // The whole of a buffer.
 Region whole(BufferId id, const Buffer& buffer);

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tile_harness import assert_equal, build, thorough
+from tile_harness import assert_equal, build, thorough, whole_numbers
 from warpweld import tile as T
 
 
@@ -136,3 +136,76 @@ def test_barriers_stand_in_what_all_threads_but_one_do(device):
 
     x = torch.randn(128, device=device)
     assert_equal(build(kernel)(x), x.flip(0).roll(1))
+
+
+def test_nested_integer_choices_in_a_loop_give_the_chosen_values(device):
+    """NVRTC 13.0 hoists them, which goes wrong if `opaque` has a tied operand."""
+
+    @T.prim_func
+    def mask(N: T.Tensor((2,), "int32"), Out: T.Tensor((2, 32), "int32")):
+        with T.Kernel(2, threads=32) as b:
+            n, m = N[0], N[1]
+            diagonal = T.if_then_else(b < n, 1, 0)
+            for step in T.serial(n):
+                for i in T.Parallel(32):
+                    other = T.if_then_else(
+                        step < m, T.if_then_else(i > 4, 1, 0), T.if_then_else(i >= 4, 1, 0)
+                    )
+                    Out[b, i] = T.if_then_else(diagonal == 1, T.if_then_else(i == 4, 1, 0), other)
+
+    i = torch.arange(32, device=device)
+    assert_equal(build(mask)(torch.ones(2, dtype=torch.int32, device=device)), torch.stack([i == 4, i > 4]))
+
+
+def test_extremes_of_negated_integers_keep_the_minus(device):
+    """ptxas 13.0 loses it where it fuses two maxima."""
+
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 3), "int32"), Y: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment((32, 3), "int32")
+            for i, j in T.Parallel(32, 3):
+                tile[i, j] = -X[i, j]
+            T.reduce_max(tile, Y[0, :], dim=1)
+            T.reduce_min(tile, Y[1, :], dim=1)
+
+    x, compiled = whole_numbers(device, 32, 3, dtype="int32"), build(kernel)
+    assert "opaque(maximum(" in compiled.get_kernel_source()
+    assert_equal(compiled(x), torch.stack([(-x).amax(1), (-x).amin(1)]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", thorough("float16"), thorough("float64")])
+def test_a_nan_wins_a_reduction_unless_it_is_told_not_to_propagate(device, dtype):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 256), dtype), Y: T.Tensor((6, 4), dtype)):
+        with T.Kernel(1, threads=128):
+            T.reduce_max(X, Y[0, :], dim=1)
+            T.reduce_min(X, Y[1, :], dim=1, nan_propagate=True)
+            T.reduce_max(X, Y[2, :], dim=1, nan_propagate=False)
+            T.reduce_min(X, Y[3, :], dim=1, nan_propagate=False)
+            T.reduce_absmax(X, Y[4, :], dim=1, nan_propagate=False)
+            T.fill(Y[5, :], float("nan"))
+            T.reduce(X, Y[5, :], "max", 1, clear=False, nan_propagate=False)
+
+    x = torch.randn(4, 256, device=device).to(getattr(torch, dtype))
+    x[0, 0] = x[1, 255] = x[2] = torch.nan
+    low, high = x.nan_to_num(-torch.inf), x.nan_to_num(torch.inf)
+    wanted = [x.amax(1), x.amin(1), low.amax(1), high.amin(1), x.nan_to_num(0).abs().amax(1), low.amax(1)]
+    torch.testing.assert_close(build(kernel)(x), torch.stack(wanted), rtol=0, atol=0, equal_nan=True)
+
+
+def test_ceildiv_rounds_up_for_every_sign_and_never_wraps(device):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((8,), "int32"), B: T.Tensor((4,), "int32"), k: T.int32, Y: T.Tensor((8, 8), "int32")
+    ):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                for j in T.serial(4):
+                    Y[i, j] = T.ceildiv(A[i], B[j])
+                Y[i, 4], Y[i, 5] = T.ceildiv(A[i], -3), T.ceildiv(A[i], 4)
+                Y[i, 6], Y[i, 7] = T.ceildiv(i, k), T.ceildiv(7, k) + T.ceildiv(7, -2)
+
+    a, b = [7, -7, 6, -6, 0, 1, 2**31 - 1, -(2**31)], [3, -3, 1, 2**31 - 1]
+    y = build(kernel)(*(torch.tensor(each, dtype=torch.int32, device=device) for each in (a, b)), -3)
+    assert y.tolist() == [[*(-(-n // d) for d in (*b, -3, 4)), -(i // 3), -5] for i, n in enumerate(a)]

@@ -99,3 +99,21 @@ def test_the_fastest_configuration_wins():
 def test_the_emulator_is_not_timed():
     with pytest.raises(warpweld.UserError, match="timing needs a GPU"):
         T.compile(doubling(100)).get_profiler().do_bench()
+
+
+def test_a_tuned_function_can_be_compiled_for_named_sizes(new):
+    @autotune(configs=[{"block": 64}, {"block": 128}], rep=1, warmup=1)
+    @T.jit
+    def double(x, block=32):
+        M = T.const("M")
+        x: T.Tensor((M,), "float32")
+        y = T.empty((M,), "float32")
+        with T.Kernel(T.ceildiv(M, block)) as b:
+            for i in T.Parallel(block):
+                y[b * block + i] = 2 * x[b * block + i]
+        return y
+
+    for size, given in ((256, {"block": 16}), (256, {}), (100, {})):
+        kernel, x = double.compile(M=size, **given), new.normal(size)
+        assert kernel.config is None if given else kernel.config["block"] in (64, 128)
+        assert_same(kernel(x), 2 * x)

@@ -156,7 +156,7 @@ class _Tuned(Specializer):
         configs = self._configs
         if callable(configs):
             configs = configs(*args, **kwargs) if inspect.signature(configs).parameters else configs()
-        given = self.signature.bind_partial(*args, **kwargs).arguments
+        given = {*self.signature.bind_partial(*args).arguments, *kwargs}
         choices = [{name: value for name, value in config.items() if name not in given} for config in configs]
         for name in {name for choice in choices for name in choice} - self.signature.parameters.keys():
             raise UserError(f"{self.place}: a configuration sets {name!r}, which is not a parameter.")

@@ -84,8 +84,7 @@ class DirectFunction(Specializer):
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """In place of the tensors, each `T.const` may be given by name."""
-        given = dict.fromkeys(self.runtime_names, NO_LAYOUT) | self._defaults | self.named(args, kwargs)
-        return self._specialized(self.described(given))[0]
+        return self._specialized(self.described(self._completed(self.named(args, kwargs))))[0]
 
     def for_dynamo(self, *args: Any, **kwargs: Any) -> Any:
         kernel, returned = self._specialized(kwargs)
@@ -121,6 +120,9 @@ class DirectFunction(Specializer):
             )
         return given
 
+    def _completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict.fromkeys(self.runtime_names, NO_LAYOUT), **self._defaults, **given}
+
     def described(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Without the tensors' memory and the scalars' values."""
         return {
@@ -130,7 +132,7 @@ class DirectFunction(Specializer):
     def origins(self, /, **described: Any) -> tuple[Origin, ...] | None:
         """Which sizes and strides choose the kernel, or None if any may."""
         with contextlib.suppress(UserError):
-            survey = self._declarations.survey(self._defaults | described)
+            survey = self._declarations.survey(self._completed(described))
             if all(isinstance(answer, DataType) for answer in survey.answers):
                 return tuple(survey.origins)
         return None

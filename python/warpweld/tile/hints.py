@@ -16,7 +16,6 @@ _HINTS = frozenset(
         "group",
         "k_pack",
         "loop_layout",
-        "nan_propagate",
         "order",
         "prefer_async",
         "prefer_instruction",

@@ -19,6 +19,7 @@ from warpweld.tile.buffers import (
 from warpweld.tile.dtypes import DataType
 from warpweld.tile.hints import ignored_hint
 from warpweld.tile.interpreter import macro
+from warpweld.tile.layout import Layout, annotate_layout
 from warpweld.tile.loops import (
     Kernel,
     Parallel,
@@ -151,8 +152,8 @@ symbolic, cdiv, nearbyint, async_copy = dynamic, ceildiv, round, copy
 fabs, likely = abs, operator.pos
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
-annotate_layout = annotate_l2_hit_ratio = assume = evaluate = func_attr = ptx_wait_group = ignored_hint
-Layout = Fragment = no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
+annotate_l2_hit_ratio = assume = evaluate = func_attr = ptx_wait_group = ignored_hint
+Fragment = no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
 
 if not TYPE_CHECKING:
 

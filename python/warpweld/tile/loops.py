@@ -59,6 +59,7 @@ class Kernel:
             kernel.order,
             body.statements(),
             kernel.resident_blocks,
+            list(kernel.arrangements.values()),
         )
         translation.kernels.append(function)
 

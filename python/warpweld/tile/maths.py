@@ -14,7 +14,17 @@ from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile.buffers import region_of
 from warpweld.tile.dtypes import DataType
-from warpweld.tile.values import Computed, Value, apply, cast, dtype_of, is_number, is_scalar, term_of
+from warpweld.tile.values import (
+    Computed,
+    Formula,
+    Value,
+    apply,
+    cast,
+    dtype_of,
+    is_number,
+    is_scalar,
+    term_of,
+)
 
 _ALL_LANES = 0xFFFFFFFF
 
@@ -49,8 +59,11 @@ def sigmoid(x: Any) -> Value:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    """The divisor must be positive."""
-    return (a + (b - 1)) // b
+    if is_number(b) and b > 0 and (is_number(a) or isinstance(a, Formula)):  # As sizes simplify best.
+        return (a + (b - 1)) // b
+    if all(is_number(each) or isinstance(each, Formula) for each in (a, b)):
+        return 0 - (0 - a) // b  # A size has no comparison in it.
+    return a // b + (a % b != 0)  # No part of this wraps.
 
 
 def next_power_of_2(n: int) -> int:

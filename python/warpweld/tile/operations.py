@@ -62,8 +62,17 @@ def gemm(
     current().emit(ir.Statement.gemm, *operands, *([] if clears is False else [term_of(clears)]))
 
 
-def reduce(buffer: Any, out: Any, reduce_type: str, dim: int = -1, clear: bool = True, **hints: Any) -> None:
-    """Without `clear`, what `out` holds takes part."""
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    *,
+    nan_propagate: bool = True,
+    **hints: Any,
+) -> None:
+    """Without `clear`, what `out` holds takes part. Without `nan_propagate`, a maximum or a minimum skips NaN."""
     ignore_hints("reduce", hints)
     if reduce_type not in ir.Combiner.__members__:
         raise UserError(
@@ -71,7 +80,13 @@ def reduce(buffer: Any, out: Any, reduce_type: str, dim: int = -1, clear: bool =
         )
     axis = constant_of(dim, "the axis of a reduction")
     current().emit(
-        ir.Statement.reduce, ir.Combiner[reduce_type], _record(buffer), _record(out), axis, bool(clear)
+        ir.Statement.reduce,
+        ir.Combiner[reduce_type],
+        _record(buffer),
+        _record(out),
+        axis,
+        bool(clear),
+        not nan_propagate,
     )
 
 

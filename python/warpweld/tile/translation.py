@@ -55,6 +55,7 @@ class KernelState:
     variables: list[ir.TileVariable] = field(default_factory=list)
     order: ir.BlockOrder = field(default_factory=lambda: ir.BlockOrder(0, True))
     resident_blocks: int = 0
+    arrangements: dict[Buffer, ir.Arrangement] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

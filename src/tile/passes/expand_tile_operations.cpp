@@ -27,6 +27,7 @@ void expand_reduce(Draft& draft, const Reduce& reduce, const Location& location,
   ElementLoops loops(draft, location, out);
   const Box source = box_of(reduce.source), to = match(reduce).destination;
   const DType dtype = working_dtype(draft, reduce.source, reduce.destination);
+  const bool skips_nan = reduce.skips_nan && is_float(dtype);
   Shape shape = source.fixed_extents();
   const BufferId terms = draft.add_buffer("terms", Scope::Fragment, dtype, shape, location);
   loops.for_each(source.extents, [&](const std::vector<Term>& offsets) {
@@ -38,12 +39,13 @@ void expand_reduce(Draft& draft, const Reduce& reduce, const Location& location,
   if (const auto axis = position_of(source, reduce.axis)) {
     shape.erase(shape.begin() + *axis);
     total = draft.add_buffer("total", Scope::Fragment, dtype, shape, location);
-    out.push_back({Fold{reduce.combiner, terms, total, *axis}, location});
+    out.push_back({Fold{reduce.combiner, terms, total, *axis, skips_nan}, location});
   }
   loops.for_each(to.extents, [&](const std::vector<Term>& offsets) {
     Term value = draft.load(total, offsets);
     if (!reduce.clear)
-      value = tile::apply(operator_of(reduce.combiner), {draft.load(to.buffer, to.at(offsets)), value});
+      value = tile::apply(operator_of(reduce.combiner, skips_nan),
+                          {draft.load(to.buffer, to.at(offsets)), value});
     return Store{to.buffer, to.at(offsets), value};
   });
 }

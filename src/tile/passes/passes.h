@@ -35,6 +35,9 @@ void use_copy_engine(Draft& draft);
 // What remains of the operations on tiles becomes Parallel loops and Folds.
 void expand_tile_operations(Draft& draft);
 
+// Accesses to an argument that has an Arrangement go to where its elements lie.
+void arrange_arguments(Draft& draft);
+
 // An access that is sure to leave a tile is an error.
 void check_bounds(Draft& draft);
 
