@@ -28,6 +28,7 @@ target_include_directories(mock_driver PUBLIC src tests/mock_driver)
 target_link_libraries(mock_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(executor_test PRIVATE mock_driver)
 target_link_libraries(plans_test PRIVATE mock_driver)
+target_link_libraries(sharing_test PRIVATE mock_driver)
 
 find_path(cuda_headers cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(cuda_headers)

@@ -33,11 +33,11 @@ overrides_in_force: ContextVar[Overrides | None] = ContextVar("overrides", defau
 @dataclasses.dataclass(frozen=True)
 class Options:
     autotune: bool = False
-    cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
     cudagraphs: bool = False
     debug: bool = False
     strict: bool = False
     overrides: Overrides = dataclasses.field(default_factory=lambda: overrides_in_force.get() or Overrides())
+    cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:

@@ -220,11 +220,11 @@ void bind_executable(nb::module_& module) {
             new (options)
                 ProgramOptions{.debug = debug,
                                .autotune = autotune,
-                               .cooperative = cooperative,
                                .device = device ? std::optional(device_named(*device)) : std::nullopt,
                                .force_wide_offsets = wide_offsets,
                                .plan = plan,
-                               .broken_scheduler = broken_scheduler};
+                               .broken_scheduler = broken_scheduler,
+                               .cooperative = cooperative};
           },
           "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(), "broken_scheduler"_a,
           "cooperative"_a = nb::none());

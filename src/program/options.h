@@ -11,10 +11,7 @@ struct ProgramOptions {
   bool debug = false;     // Device assertions and line information.
   bool autotune = false;  // On a GPU, time each step's best few plans and keep the fastest.
 
-  // Whether a kernel may need the whole GPU at once. By default it may, unless the Host `has_peers`.
-  std::optional<bool> cooperative = {};
-
-  // The rest are for tests and tuning.
+  // These four are for tests and tuning.
 
   // What to plan for and to emulate. By default the GPU of the call, and an H100 in the emulator.
   std::optional<Device> device = {};
@@ -25,6 +22,9 @@ struct ProgramOptions {
   std::optional<int> plan = {};
 
   std::string broken_scheduler = {};  // Its kernels do not compile.
+
+  // Whether a kernel may need the whole GPU at once. By default it may, unless the Host `has_peers`.
+  std::optional<bool> cooperative = {};
 };
 
 }  // namespace warpweld

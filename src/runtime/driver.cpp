@@ -61,6 +61,7 @@ Driver::Driver(const Settings& settings)
     : library_(std::array{settings.driver_path.empty() ? "libcuda.so.1" : settings.driver_path},
                "the NVIDIA driver", remedy),
       version_(supported_version(library_)) {
+  if (version_ >= CudaVersion{12, 4}) green_context_of.emplace(library_, "cuStreamGetGreenCtx");
   const cu::Status status = init.address(0);
   if (status == cu::Status::NoDevice) return;
   if (status != cu::Status::Success) fail(status, "starting the NVIDIA driver");

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "base/tensor_map.h"
 #include "runtime/cuda_version.h"
@@ -16,6 +17,7 @@ namespace warpweld {
 namespace cu {
 
 using Context = struct ContextObject*;
+using GreenContext = struct GreenContextObject*;
 using Module = struct ModuleObject*;
 using Function = struct FunctionObject*;
 using Event = struct EventObject*;
@@ -149,6 +151,7 @@ class Driver {
   Call<void*, const void*, std::size_t, Stream> copy{library_, "cuMemcpyDtoDAsync_v2"};
 
   Call<Stream, cu::CaptureStatus*> capture_status{library_, "cuStreamIsCapturing"};
+  std::optional<Call<Stream, cu::GreenContext*>> green_context_of;  // From CUDA 12.4 on.
   Call<cu::CaptureMode*> exchange_capture_mode{library_, "cuThreadExchangeStreamCaptureMode"};
 
   Call<cu::Event*, unsigned> create_event{library_, "cuEventCreate"};

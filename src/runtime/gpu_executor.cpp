@@ -14,6 +14,7 @@ namespace warpweld {
 namespace {
 
 constexpr int timed_runs = 9;
+constexpr std::uint32_t green_cluster_blocks = 2;  // What a green context holds, however it was cut.
 
 // In a CUDA graph, a memset between two kernels takes three times as long as a small kernel does.
 constexpr std::size_t most_bytes_cleared_by_kernel = 8 << 20;
@@ -67,6 +68,20 @@ struct Gpu {
   cu::Context context = nullptr;
 
   ContextScope enter() const { return {driver, context}; }
+
+  // These two need its context.
+  bool is_capturing(Stream stream) const {
+    cu::CaptureStatus status{};
+    return driver.capture_status.address(stream, &status) != cu::Status::Success ||
+           status != cu::CaptureStatus::None;
+  }
+
+  // It does not ask during a capture, which a question may spoil.
+  bool is_green(Stream stream) const {
+    if (stream == nullptr || !driver.green_context_of || is_capturing(stream)) return false;
+    cu::GreenContext green = nullptr;
+    return driver.green_context_of->address(stream, &green) == cu::Status::Success && green != nullptr;
+  }
 };
 
 Gpu open_gpu(const Driver& driver, int ordinal) {
@@ -130,6 +145,9 @@ class GpuKernel final : public LoadedKernel {
   void launch(const LaunchShape& shape, std::span<void* const> arguments, std::span<const MemoryRange>,
               Stream stream) const override {
     const ContextScope scope = gpu_.enter();
+    // The driver may accept such a launch, which would then wait for ever.
+    if ((shape.cooperative || shape.cluster_blocks > green_cluster_blocks) && gpu_.is_green(stream))
+      throw LaunchRefused(concat("a green context may have no room for ", binary_.name, "."), shape);
     const cu::Status status =
         gpu_.driver.launch.address(Launch(shape, stream).config(), function_, arguments.data(), nullptr);
     if (status == cu::Status::Success) return;
@@ -258,9 +276,7 @@ class GpuExecutor final : public Executor {
 
   bool can_time(Stream stream) override {
     const ContextScope scope = gpu_.enter();
-    cu::CaptureStatus status{};
-    return driver_.capture_status.address(stream, &status) == cu::Status::Success &&
-           status == cu::CaptureStatus::None;
+    return !gpu_.is_capturing(stream);
   }
 
   double time(const std::function<void()>& prepare, const std::function<void()>& enqueue,

@@ -163,13 +163,20 @@ class ColumnPlanner : TeamPlanner {
     const std::int64_t cached = cached_bytes / device_.multiprocessors / step_bytes;
     plan = with_teams(plan, strips(plan.team),
                       divide_up(rows_, plan.team.down * (plan.held + most_kept + cached)));
-    plans_.push_back(with_tiers(plan, rows_, std::int64_t{plan.team.down} * plan.team.blocks, most_kept));
+    const std::int64_t members = std::int64_t{plan.team.down} * plan.team.blocks;
+    plan = with_tiers(plan, rows_, members, most_kept);
+    // A lone team stalls the whole GPU at each strip's exchange.
+    const bool stalls = plan.teams == 1 && strips(plan.team) >= 4 && plan.stream > 0;
+    plan.loses_to_two_passes |= gains_little(plan, divide_up(rows_, members), stalls);
+    plans_.push_back(plan);
   }
 
   // As a few clusters do. Those of the largest size do not even find room on every multiprocessor.
   bool leaves_much_idle(const Team& cluster) const {
     const std::int64_t blocks = strips(cluster) * cluster.blocks;
-    if (cluster.blocks > 8 && burst_ == 1 && unit_ == 1)
+    const bool is_one_short_wave =
+        rows_ <= 8192 && 2 * blocks >= device_.multiprocessors && blocks <= device_.multiprocessors;
+    if (cluster.blocks > 8 && burst_ == 1 && unit_ == 1 && !is_one_short_wave)
       return blocks <= 4 * std::int64_t{device_.multiprocessors};
     return 2 * blocks < device_.multiprocessors && rows_ > 8192;
   }

@@ -182,8 +182,16 @@ class RowPlanner : TeamPlanner {
     add_on_chip({.each = std::max(each / 2, 1), .held_bytes = 160});
     add_on_chip({.each = vectors_in(160), .threads = 128, .held_bytes = 160, .kept_bytes = 128});
     add_on_chip({.each = each, .threads = 512, .held_bytes = 96, .kept_bytes = 192});
+    const std::size_t first = plans_.size();
     if (slots_ > std::int64_t{block_threads} * vectors_in(256)) add_cooperative();
     add_on_chip({.each = each, .threads = 512, .held_bytes = 192, .kept_bytes = 384});
+    // With rows for several rounds, the largest clusters beat two passes, and match teams that are no
+    // smaller.
+    if (plans_.size() == first + 2) {
+      TeamPlan &grid = plans_[first], &cluster = plans_[first + 1];
+      if (grid.is_staggered && (!device_.has_cooperative_launch || grid.team.blocks >= cluster.team.blocks))
+        std::swap(grid, cluster);
+    }
   }
 
   // Teams that span the GPU, one block to a multiprocessor.
@@ -194,7 +202,9 @@ class RowPlanner : TeamPlanner {
                           plan.kept_turn() * plan.kept_turn();
     const std::int64_t needed = divide_up(slots_, std::int64_t{plan.team.across} * (plan.held + most_kept));
     plan = with_teams(plan, rows_, needed);
-    plans_.push_back(with_tiers(plan, slots_, std::int64_t{plan.team.across} * plan.team.blocks, most_kept));
+    const std::int64_t members = std::int64_t{plan.team.across} * plan.team.blocks;
+    plan.loses_to_two_passes = gains_little(plan, divide_up(slots_, members));
+    plans_.push_back(with_tiers(plan, slots_, members, most_kept));
   }
 
   Team base_;

@@ -69,7 +69,7 @@ class ScanPlanner {
     return clamped(item_bytes / step_bytes_, 1, std::min(along_, most));
   }
 
-  // A few long rows. The tiles of two turns must fit in L2.
+  // A few long rows. The tiles of two turns must fit in L2. Two blocks to a row are no faster than one.
   void add_turns() {
     ScanPlan plan{geometry_, base_, steps_in(256, clamped(96 / loaded_bytes_, 1, 4)), Sharing::Turns};
     Team& team = plan.team;
@@ -77,7 +77,7 @@ class ScanPlanner {
     plan.resident_blocks = resident_blocks(device_, team.threads(), team.width > 2 ? 64 : 48);
     team.blocks = static_cast<int>(std::int64_t{plan.resident_blocks} * device_.multiprocessors / across_);
     const std::int64_t tiles = divide_up(along_, std::int64_t{plan.steps} * team.across);
-    if (team.blocks > 1 && tiles >= std::int64_t{3} * team.blocks) plans_.push_back(plan);
+    if (team.blocks > 2 && tiles >= std::int64_t{3} * team.blocks) plans_.push_back(plan);
   }
 
   void add_rows(const Budget& budget) {
@@ -117,7 +117,8 @@ class ScanPlanner {
   void add_in_chunks(Team team, int steps) {
     const std::int64_t teams = divide_up(across_, is_rows_ ? team.down : team.across);
     const std::int64_t tiles = divide_up(along_, std::int64_t{steps} * (is_rows_ ? team.across : team.down));
-    if (teams * 3 < device_.multiprocessors && tiles >= 8 && (!is_rows_ || team.down == 1))
+    const int idle_below = device_.multiprocessors * (is_rows_ && tiles >= 32 ? 2 : 1);
+    if (teams * 3 < idle_below && tiles >= 8 && (!is_rows_ || team.down == 1))
       team.blocks = clamped(tiles / 2, 1, std::int64_t{4} * device_.multiprocessors / teams);
     plans_.push_back({geometry_, team, steps});
   }

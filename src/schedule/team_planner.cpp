@@ -1,5 +1,7 @@
 #include "schedule/team_planner.h"
 
+#include <algorithm>
+
 #include "base/integers.h"
 #include "schedule/access.h"
 #include "schedule/occupancy.h"
@@ -43,6 +45,12 @@ TeamPlan TeamPlanner::with_teams(TeamPlan plan, std::int64_t tiles, std::int64_t
   plan.team.blocks = places / plan.teams;
   plan.is_staggered = plan.teams > 1 && rounds >= 4;  // With fewer, the late start costs more than it saves.
   return plan;
+}
+
+// It reads nearly all of its data twice too, or has so little that its exchange takes as long as a launch.
+bool TeamPlanner::gains_little(const TeamPlan& plan, std::int64_t vectors_of_a_thread, bool stalls) const {
+  if (plan.burst > 1 || std::ranges::count(sweeps_.list, false, &Sweep::is_local) > 2) return false;
+  return stalls || vectors_of_a_thread > 128 || vectors_of_a_thread * slot_bytes_ <= 48;
 }
 
 std::vector<TeamPlan> plan_teams(const Segment& segment, const Sweeps& sweeps, const Target& target) {

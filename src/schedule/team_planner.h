@@ -40,6 +40,10 @@ class TeamPlanner {
   // `tiles`.
   TeamPlan with_teams(TeamPlan plan, std::int64_t tiles, std::int64_t needed) const;
 
+  // Whether a cooperative plan saves two passes less than a twentieth of their time. They need no GPU to
+  // themselves, and so go first.
+  bool gains_little(const TeamPlan& plan, std::int64_t vectors_of_a_thread, bool stalls = false) const;
+
   const Segment& segment_;
   const Sweeps& sweeps_;
   const Device& device_;

@@ -62,7 +62,7 @@ int cuDeviceGetAttribute(int* value, cu::DeviceAttribute attribute, int) {
     case L2Bytes: return answer(value, 64 << 10);
     case ThreadsPerMultiprocessor: return answer(value, 2048);
     case CapabilityMajor: return answer(value, driver().capability_major);
-    case CapabilityMinor: return answer(value, 0);
+    case CapabilityMinor: return answer(value, driver().capability_minor);
     case SharedBytesPerMultiprocessor: return answer(value, 228 << 10);
     case RegistersPerMultiprocessor: return answer(value, 65536);
     case CooperativeLaunch: return answer(value, driver().has_cooperative_launch ? 1 : 0);
@@ -113,12 +113,19 @@ int cuLaunchKernelEx(const cu::LaunchConfig* config, const char* function, void*
     if (attribute.id == Cooperative) shape.cooperative = attribute.value[0] != 0;
     if (attribute.id == ProgrammaticStreamSerialization) shape.dependent = attribute.value[0] != 0;
   }
+  const auto room = static_cast<std::uint32_t>(driver().stream_multiprocessors);
+  if (shape.cooperative && shape.blocks[0] > room * static_cast<std::uint32_t>(driver().resident_blocks))
+    return static_cast<int>(cu::Status::CooperativeLaunchTooLarge);
+  if (shape.cluster_blocks > room) return static_cast<int>(cu::Status::InvalidClusterSize);
   driver().launches.push_back({function, shape, config->stream, current_context()});
   driver().clock += static_cast<float>(shape.blocks[0]);
   return driver().launch_status;
 }
 
-int cuTensorMapEncodeTiled() { return 0; }
+int cuTensorMapEncodeTiled(TensorMap* map) {
+  map->opaque.fill(~std::uint64_t{0});
+  return 0;
+}
 
 int cuMemAllocAsync(void** memory, std::size_t bytes, void*) {
   if (!may_allocate()) return unsupported_during_capture;
@@ -141,6 +148,9 @@ int cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t bytes, void*) {
 }
 
 int cuStreamIsCapturing(void*, int* status) { return answer(status, driver().is_capturing ? 1 : 0); }
+int cuStreamGetGreenCtx(void* stream, void** green) {
+  return answer(green, driver().streams_are_green ? stream : nullptr);
+}
 int cuThreadExchangeStreamCaptureMode(int* mode) {
   std::swap(*mode, driver().capture_mode);
   return 0;

@@ -20,10 +20,13 @@ struct DriverState {
   int version = 99'000;
   int gpus = 2;
   int capability_major = 9;
+  int capability_minor = 0;
   int resident_blocks = 2;  // On one multiprocessor.
   int resident_clusters = 7;
   int launch_status = 0;
   int occupancy_status = 0;
+  int stream_multiprocessors = 132;  // With fewer, launches may be refused.
+  bool streams_are_green = false;
   bool is_stub = false;
   bool has_cooperative_launch = true;
   bool is_capturing = false;

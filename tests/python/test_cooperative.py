@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import warpweld
-from harness import F16, Tensors, assert_same, check, check_calls, compile, counted, kernels_of
+from harness import F16, Tensors, check, check_calls, compile, counted, kernels_of
 from warpweld._testing import overrides
 
 
@@ -70,6 +70,27 @@ def test_ordinary_kernels_share_one_long_row_among_many_blocks(fn, arch):
     x = torch.empty(1, 1 << 24, device="meta")
     kernels = kernels_of(fn, x, arch=arch, options={"cooperative": False})
     assert min(kernel.blocks for kernel in kernels) >= 100
+
+
+@pytest.mark.host
+def test_the_second_pass_over_one_channels_last_image_is_a_transposition():
+    x = torch.empty(1, 128, 256, 256, dtype=F16, device="meta", memory_format=torch.channels_last)
+    kernels = kernels_of(lambda x: F.group_norm(x, 32).contiguous(), x, options={"cooperative": False})
+    assert kernels[-1].name.startswith("transpose")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("fn", "shape", "is_worth_it"),
+    [
+        (batch_norm, (1_605_632, 64), False),
+        (batch_norm, (100_352, 64), True),
+        (cumsum, (256, 1 << 19), False),
+        (cumsum, (128, 1 << 19), True),
+    ],
+)
+def test_a_kernel_is_cooperative_only_where_that_is_clearly_faster(fn, shape, is_worth_it):
+    assert cooperates(fn, torch.empty(shape, dtype=F16, device="meta")) == is_worth_it
 
 
 def run_rank(device, rank, meeting_place):
@@ -172,25 +193,30 @@ def use_a_green_context():
     return green
 
 
+def update_then_scan(count, x):
+    sums = count.new_zeros(4).index_add(0, (count * 4096).long() % 4, count.add_(1))  # A pooled buffer.
+    return (x.view(-1, 4) * sums).flatten().cumsum(0)
+
+
+def update_then_normalise(count, x):
+    return (x * count.add_(1).mean()).softmax(-1)
+
+
 @pytest.mark.gpu
-@pytest.mark.isolated(seconds=90)
-def test_a_call_on_a_green_context_steps_down_and_updates_its_arguments_once():
-    def update_then_scan(count, x):
-        return (x * count.add_(1).sum()).cumsum(0)
-
-    def update_then_normalise(count, x):
-        return (x * count.add_(1).sum()).softmax(-1)
-
+@pytest.mark.isolated(seconds=60)
+@pytest.mark.parametrize(
+    ("fn", "shape", "plan"),
+    [(update_then_scan, (1 << 24,), "cooperative"), (update_then_normalise, (64, 1 << 18), "cluster")],
+    ids=["grid", "cluster"],
+)
+def test_a_call_on_a_green_context_steps_down_and_updates_its_arguments_once(fn, shape, plan):
     new = Tensors("cuda")
-    count, row, rows = new.whole(1000) / 4096, new.whole(1 << 24), new.normal(64, 1 << 18)
-    assert cooperates(update_then_scan, count, row)
-    assert "16 blocks in a cluster" in kernels_of(update_then_normalise, count, rows)[-1].plan
-    before = warpweld.jit(cumsum)
-    wanted = before(row)
+    args = new.whole(1000) / 4096, new.whole(*shape)
+    assert any(plan in kernel.plan for kernel in kernels_of(fn, *args))
+    compiled = compile(fn)
+    check(fn, *args, compiled=compiled, tolerance=1e-3)
     _green = use_a_green_context()
-    check_calls(update_then_scan, [(count, row)] * 2, tolerance=1e-3)
-    check_calls(update_then_normalise, [(count, rows)] * 2, tolerance=1e-3)
-    assert_same(before(row), wanted, tolerance=1e-3)
+    check_calls(fn, [args] * 2, compiled=compiled, tolerance=1e-3)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ Evaluate = Annotated[bool, typer.Option("--eval", help="Put the model in evaluat
 Autotune = Annotated[
     bool, typer.Option("--autotune", help="Time each kernel's best few plans, and keep the fastest.")
 ]
+Cooperative = Annotated[bool, typer.Option(help="Whether a kernel may need the whole GPU at once.")]
 Tolerance = Annotated[
     float | None,
     typer.Option(min=0, metavar="X", help="The largest relative error that counts as agreement."),
@@ -82,6 +83,7 @@ def run(
         bool, typer.Option("--debug", help="Compile with device assertions and line information.")
     ] = False,
     autotune: Autotune = False,
+    cooperative: Cooperative = True,
 ) -> None:
     """Check a program against eager PyTorch.
 
@@ -89,7 +91,8 @@ def run(
     """
     from warpweld.cli.run import run
 
-    run(_load(file, settings), {"strict": strict, "debug": debug, "autotune": autotune}, evaluate, tolerance)
+    options = {"strict": strict, "debug": debug, "autotune": autotune, "cooperative": cooperative}
+    run(_load(file, settings), options, evaluate, tolerance)
 
 
 @app.command()
@@ -103,12 +106,14 @@ def bench(
     plot: Annotated[
         Path | None, typer.Option(metavar="IMAGE", help="Draw a chart, as .png, .svg or .pdf.")
     ] = None,
+    cooperative: Cooperative = True,
 ) -> None:
     """Time eager PyTorch, Inductor and warpweld on a GPU."""
     from warpweld.cli.bench import bench
     from warpweld.cli.program_file import parse_settings
 
-    bench(path, parse_settings(settings or []), {"autotune": autotune}, evaluate, tolerance, as_json, plot)
+    options = {"autotune": autotune, "cooperative": cooperative}
+    bench(path, parse_settings(settings or []), options, evaluate, tolerance, as_json, plot)
 
 
 @app.command()

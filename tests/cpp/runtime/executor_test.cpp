@@ -78,6 +78,29 @@ TEST_F(MockGpu, DescribesEachGenerationByItsFeatures) {
   EXPECT_FALSE(runtime.gpu(1).device().has_wgmma);
 }
 
+TEST_F(MockGpu, ThatIsNewerThanNvrtcGetsTheCubinOfItsFamily) {
+  driver.capability_major = 8;
+  driver.capability_minor = 5;  // No release knows this one.
+  const std::string& architecture = runtime.gpu(0).device().architecture;
+  EXPECT_EQ(architecture, "sm_85");
+  EXPECT_THAT(runtime.compile(store_request(1, architecture)).ptx, testing::HasSubstr(".target sm_80"));
+  EXPECT_THAT(runtime.compile(store_request(1, "sm_86")).ptx, testing::HasSubstr(".target sm_86"));
+  EXPECT_THAT([&] { runtime.compile(store_request(1, "sm_990")); },
+              throws_with<SystemError>("sm_990", "WARPWELD_NVRTC"));
+}
+
+TEST_F(MockGpu, OfBlackwellClearsOneBitOfASmallTensorsMap) {
+  const auto cleared_bits = [&](int ordinal, std::uint64_t rows) {
+    const TensorMap map =
+        runtime.gpu(ordinal).encode({.sizes = {64, rows}, .byte_strides = {1024}, .box = {64, 8}});
+    return ~map.opaque[1];
+  };
+  EXPECT_EQ(cleared_bits(0, 128), 0U);
+  driver.capability_major = 10;
+  EXPECT_EQ(cleared_bits(1, 128), 1U << 21);
+  EXPECT_EQ(cleared_bits(1, 129), 0U);
+}
+
 TEST_F(MockGpu, LaunchesInItsOwnContextAndRestoresTheCallers) {
   int stream = 0;
   driver.contexts = {reinterpret_cast<void*>(1)};
