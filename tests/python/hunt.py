@@ -18,7 +18,12 @@ from collections import Counter
 from pathlib import Path
 
 # Each has `cases(options)`, which lists names, and `run(name, options)`, which gives counts and failures.
-SEARCHES = {"opinfo": "opinfo", "programs": "random_programs", "shapes": "random_shapes"}
+SEARCHES = {
+    "opinfo": "opinfo",
+    "layouts": "layouts",
+    "programs": "random_programs",
+    "shapes": "random_shapes",
+}
 CASES_PER_PROCESS = 2000  # A process keeps every kernel that it has compiled.
 HUNG_SECONDS = 900
 

@@ -5,12 +5,17 @@ import traceback
 
 import torch
 from torch import Tensor, nn
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 import warpweld
 from harness import TOLERANCES, difference, observe, twins
+from warpweld.frontend.passes import trace_passes
 from warpweld.frontend.routes import compile_module
 from warpweld.options import Options
+from warpweld.trace import TensorType
 
 
 class Flat(nn.Module):
@@ -20,6 +25,30 @@ class Flat(nn.Module):
 
     def forward(self, *tensors):
         return list(self.fn(*tensors))
+
+
+def _described(dtype, shape, strides):
+    shown = [
+        stride if size > 1 and 0 not in shape else None for size, stride in zip(shape, strides, strict=True)
+    ]
+    return f"{dtype} {list(shape)} with strides {shown}"
+
+
+def traced_types(fn, args):
+    """Of the results of a function from tensors to a list of them. No kernel is built."""
+    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))):
+        (forward,) = trace_passes(Flat(fn), args, Options())[1]
+    return [result.type for result in forward.trace.results]
+
+
+def layout_problems(fn, args):
+    """How the dtypes and strides of its traced results differ from eager's. Complex results are ATen's own."""
+    pairs = (
+        (_described(got.dtype, got.shape, got.strides), _described(want.dtype, want.shape, want.stride()))
+        for got, want in zip(traced_types(fn, args)[::-1], fn(*twins(args))[::-1], strict=False)
+        if isinstance(got, TensorType) and got.shape == want.shape and not want.is_complex()
+    )
+    return [f"is {got}, expected {want}" for got, want in pairs if got != want]
 
 
 def without_dynamo(fn):

@@ -24,9 +24,8 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._higher_order_ops.effects import with_effects
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, resolve_key
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -66,7 +65,6 @@ _Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
 
 
-WITH_EFFECTS = with_effects  # Calls an operator, and passes on a token that keeps such calls in order.
 FLEX_OPERATORS = (flex_attention, flex_attention_backward)
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -250,6 +248,25 @@ def replaced_composites(replacements: Mapping[Any, Callable[..., Any]]) -> Abstr
     return _with_python_kernels(
         {op: kernels_for(op, replacement) for op, replacement in replacements.items()}
     )
+
+
+def is_dispatched(packet: Any, overload: str) -> bool:
+    """Whether the overload is one for tensors, and not one of TorchScript's or one that takes an `out`."""
+    op = getattr(packet, overload)
+    return torch._C._dispatch_has_kernel(op.name()) and not any(each.is_out for each in op._schema.arguments)
+
+
+def wrapped_operators(wrappers: Mapping[Any, Callable[..., Any]]) -> AbstractContextManager[None]:
+    """Between autocast and autograd. A wrapper's first argument is the kernel that would have been called."""
+
+    def kernel_for(op: Any, key: Any) -> Callable[..., Any]:
+        found = resolve_key(op, key)
+        return functools.partial(
+            wrappers[op], op.py_kernels.get(found) or functools.partial(op._op_dk, found)
+        )
+
+    keys = _Key.AutogradCPU, _Key.AutogradCUDA, _Key.AutogradMeta
+    return _with_python_kernels({op: {key: kernel_for(op, key) for key in keys} for op in wrappers})
 
 
 def differentiable_on_meta() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Tensors that ATen's operators keep for themselves: workspaces, generators' states, tokens, results not asked for.
+"""Tensors that ATen's operators keep for themselves: workspaces, generators' states, results not asked for.
 
 Their fake implementations often give other sizes than the kernels do, or an empty tensor for an undefined one. So
 where no generated kernel reads one, it is handed on as it comes.
@@ -7,7 +7,6 @@ where no generated kernel reads one, it is handed on as it comes.
 import operator
 from collections import defaultdict
 
-from warpweld import compat
 from warpweld.frontend import calls
 from warpweld.lowering.table import VIEWED_VALUES, aten, lowering_of
 from warpweld.trace import Step, TensorType, Trace
@@ -32,15 +31,10 @@ def find(trace: Trace, kind: str) -> set[tuple[Step, int | None]]:
             continue
         if step.target is operator.getitem and _is_atens(step.args[0]):
             source = step.args[0], step.args[1]
-        elif step.kind == "argument" and (kind == "backward" or _is_token(step, readers[step])):
+        elif step.kind == "argument" and kind == "backward":
             source = step, None
         else:
             continue
         if 0 in step.type.shape or (kind != "inference" and not step.type.dtype.is_floating_point):
             (found if all(map(_is_atens, readers[step])) else read_by_kernels).add(source)
     return found - read_by_kernels
-
-
-def _is_token(argument: Step, readers: list[Step]) -> bool:
-    """AOTAutograd traces it as an empty tensor, and passes None."""
-    return any(each.target is compat.WITH_EFFECTS and each.args[0] is argument for each in readers)

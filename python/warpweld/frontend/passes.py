@@ -23,7 +23,7 @@ from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layo
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.decompositions import decompositions
 from warpweld.frontend.translate import home_device
-from warpweld.lowering.table import COMPOSITES
+from warpweld.lowering.table import COMPOSITES, CORRECTIONS
 from warpweld.options import Options
 
 # Hears of the passes that AOTAutograd compiles, or finds in its cache.
@@ -151,6 +151,7 @@ def trace_passes(
         with (
             progress.showing("tracing"),
             compat.replaced_composites(COMPOSITES),
+            compat.wrapped_operators(CORRECTIONS),
             fusing_attention(module, options.overrides.device),
         ):
             compiled = aot.compile_passes(

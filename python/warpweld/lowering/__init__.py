@@ -4,6 +4,7 @@ from warpweld.lowering import (  # noqa: F401
     activations,
     bit_casts,
     convolutions,
+    corrections,
     creation,
     elementwise,
     float8,

@@ -76,6 +76,7 @@ LOWERINGS: dict[Any, Lowering] = {}
 FEEDERS: dict[Any, Lowering] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
+CORRECTIONS: dict[Any, Callable[..., Any]] = {}
 
 # Views that only PyTorch can make of memory. Kernels compute their elements by these, and need no view.
 VIEWED_VALUES: dict[Any, Callable[[Tensor, Result], Value]] = {}
@@ -147,3 +148,8 @@ def decomposes(*overloads: Any) -> Callable[[Function], Function]:
 def composite(*overloads: Any) -> Callable[[Function], Function]:
     """Plain PyTorch, traced below autocast and above autograd. For a composite of PyTorch's, may return NotImplemented."""
     return _entry(COMPOSITES, overloads)
+
+
+def corrects(*overloads: Any) -> Callable[[Function], Function]:
+    """Traced where a composite is, and around it. Takes what would be traced otherwise, then the arguments."""
+    return _entry(CORRECTIONS, overloads)
