@@ -220,6 +220,22 @@ def test_a_function_with_streams_runs_in_eager_and_those_that_it_calls_are_compi
     assert_same(got, inner(x))
 
 
+def test_explain_says_why_a_graph_with_effects_runs_in_eager(new, device):
+    stream = torch.Stream(device=device)
+
+    def on_a_stream(x):
+        with stream:
+            return x + 1
+
+    def updating(x):
+        x.add_(1)
+        marked("nothing")
+
+    for fn, reason in (on_a_stream, "streams or events"), (updating, "updates in place"):
+        report = warpweld.explain(fn, new.normal(8))
+        assert not report.kernels and reason in report.fallbacks[0].reason
+
+
 def test_streams_under_strict_are_an_error(new, device):
     stream = torch.Stream(device=device)
 
@@ -292,6 +308,8 @@ def test_a_kernel_reads_a_buffer_only_after_its_event(new, form, monkeypatch):
         product = compiled(a, buffer)
         torch.cuda.synchronize()
         assert product[0].item() == 6
+    if form == "whole_graph":
+        effects.forget_streams_and_events()
 
 
 @pytest.mark.gpu

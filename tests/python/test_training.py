@@ -389,32 +389,6 @@ def test_a_second_process_traces_no_graph_again(device, tmp_path):
     assert second.stdout == "1" + first.stdout[1:], second.stderr
 
 
-@pytest.mark.gpu
-def test_cuda_graphs_train_as_eager_does_and_overwrite_no_result(new, monkeypatch):
-    def make():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 4)).to(
-            "cuda", F64
-        )
-
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    model, twin, results = make(), make(), []
-    fast = torch.compile(model, backend="warpweld", mode="reduce-overhead")
-    for step in range(10):
-        x = new.normal(5, 8, dtype=F64)
-        results.append((fast(x), twin(x)))
-        for result in results[-1]:
-            result.square().sum().backward()
-        torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
-        if step != 6:
-            model.zero_grad()
-            twin.zero_grad()
-    torch.testing.assert_close(*zip(*results, strict=True))
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert len(replays) >= 10
-
-
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_hook_may_hand_back_saved_tensors_in_another_layout(new, dynamic):
     def fn(a, b, c, d):

@@ -72,15 +72,6 @@ SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
 
-def alias(tensor: torch.Tensor) -> torch.Tensor:
-    """Another tensor on the same memory, of which autograd knows nothing."""
-    return reinterpret(tensor, tensor.shape, tensor.stride(), 0)
-
-
-def users_of(storages: Sequence[torch.UntypedStorage]) -> int:
-    return sum([torch._C._storage_Use_Count(storage._cdata) for storage in storages])
-
-
 # Graphs and their values
 
 

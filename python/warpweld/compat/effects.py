@@ -43,6 +43,12 @@ def may_skip_frame() -> bool:
     return torch.__version__ < "2.12" or not InstructionTranslator.current_tx().one_graph
 
 
+def forget_streams_and_events() -> None:
+    """Dynamo holds weak references to those of its last graph. In PyTorch 2.11, one that outlives its object crashes."""
+    graph_bytecode_inputs.reset_user_object_tracking()
+
+
 def skip_frame(reason: str) -> NoReturn:
     """Makes Dynamo run the function's own code. Functions that it calls are still compiled."""
+    forget_streams_and_events()
     raise torch._dynamo.exc.SkipFrame(reason)

@@ -10,7 +10,8 @@ from torch import fx
 
 from warpweld import compat
 from warpweld._core import ProgramReport
-from warpweld.frontend import calls, faults
+from warpweld.errors import UserError
+from warpweld.frontend import calls, effects, faults
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.options import Options
@@ -40,8 +41,8 @@ def explain(
         args, kwargs = _requiring_gradients(fn, (args, kwargs))
     report = Report([], [], [])
 
-    def add_untraced(error: Exception, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-        reason = faults.account_for(error, module, inputs, chosen)
+    def add_untraced(cause: Exception | str, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        reason = cause if isinstance(cause, str) else faults.account_for(cause, module, inputs, chosen)
         for node in module.graph.nodes:
             if node.op.startswith("call"):
                 op, location = (
@@ -59,8 +60,8 @@ def explain(
     return report
 
 
-def _give_up(error: Exception, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    raise error
+def _give_up(cause: Exception | str, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    raise UserError(f"a graph would run in ATen, because {cause}.") if isinstance(cause, str) else cause
 
 
 def capture_passes(
@@ -69,17 +70,23 @@ def capture_passes(
     kwargs: Any,
     options: Options,
     backward: bool = False,
-    on_error: Callable[[Exception, fx.GraphModule, Sequence[Any]], None] = _give_up,
+    on_untraced: Callable[[Exception | str, fx.GraphModule, Sequence[Any]], None] = _give_up,
 ) -> list[tuple[Pass, Sequence[Any]]]:
     """The passes of a call, each with the arguments of its forward pass."""
     found: list[tuple[Pass, Sequence[Any]]] = []
 
     def record(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        cause: Exception | str | None = effects.reason_for_eager(module)
         try:
-            _, passes = trace_passes(module, inputs, options)
-            found.extend((each, inputs) for each in passes if backward or not each.is_backward)
+            if not cause:
+                _, passes = trace_passes(module, inputs, options)
+                cause = effects.reason_to_distrust(passes[0].trace, passes[0].convention.written)
         except Exception as error:
-            on_error(error, module, inputs)
+            cause = error
+        if cause:
+            on_untraced(cause, module, inputs)
+        else:
+            found.extend((each, inputs) for each in passes if backward or not each.is_backward)
         return module.forward
 
     def record_and_stop(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

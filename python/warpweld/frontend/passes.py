@@ -18,7 +18,7 @@ from warpweld import compat, progress, trace
 from warpweld.attention import drop_copies_of_results, fusing_attention
 from warpweld.compat import aot
 from warpweld.compat.aot import Convention
-from warpweld.errors import StrideError, notify_once
+from warpweld.errors import StrideError
 from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.decompositions import decompositions
@@ -59,16 +59,7 @@ class Pass(aot.OutputCode):
 
     def _replayed(self) -> cudagraphs.Run:
         home, run = home_device(self.trace), self.resilient
-        if home.type != "cuda":
-            return run
-        if obstacle := cudagraphs.obstacle(self.trace, home):
-            notify_once(f"a graph runs without CUDA graphs, because {obstacle}.")
-            return run
-        # A backward pass waits one call longer, until the forward pass is replayed and its results stay put.
-        warmups = 2 if self.is_backward else 1
-        return cudagraphs.Replayer(
-            run, home, self.convention.written, self.convention.visible, warmups, bool(self.trace.known)
-        )
+        return cudagraphs.Replayer(run, self.trace, self.convention, home) if home.type == "cuda" else run
 
     def _taking_any_strides(self, run: cudagraphs.Run) -> cudagraphs.Run:
         """A hook on saved tensors may hand them back in another layout, as offloading to pinned memory does."""

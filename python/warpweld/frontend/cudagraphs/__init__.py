@@ -1,0 +1,13 @@
+"""The option `cudagraphs`: replays a pass's launches as one CUDA graph.
+
+replayer.py   which calls are replayed, and when a pass is recorded
+obstacles.py  what a replay would get wrong
+recording.py  one graph, with the way of arguments into it and of results out of it
+loan.py       results that stay in the graph's memory, and when it may write there again
+recorder.py   the capture itself: its stream, cuBLAS's workspaces, and the way back from a failure
+"""
+
+from warpweld.frontend.cudagraphs.recording import Run
+from warpweld.frontend.cudagraphs.replayer import Replayer
+
+__all__ = ["Replayer", "Run"]

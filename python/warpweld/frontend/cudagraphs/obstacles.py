@@ -1,0 +1,117 @@
+"""What a replay would get wrong.
+
+A replay repeats the GPU's work and none of the host's. A capture fails on some of what cannot be repeated, such as a
+wait for the GPU, but not on all: a copy from the host's memory, or an FFT whose plan is later dropped. So a call is
+recorded only if it is known to be safe. Generated kernels always are.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+
+from warpweld import compat
+from warpweld.frontend import calls, effects
+from warpweld.frontend.assemble import Translation
+from warpweld.lowering.table import aten, lowering_of
+from warpweld.trace import NumberType, OpaqueType, Step, TensorType, Trace, Type, substitute
+
+# ATen's operators that only launch kernels, beyond those with a lowering or one of the tags.
+_SAFE_TAGS = {torch.Tag.pointwise, torch.Tag.reduction, torch.Tag.view_copy}
+_SAFE_NAMES = r"""sort argsort topk kthvalue median nanmedian searchsorted bucketize take put masked_scatter index_reduce
+    tri[lu]_indices _embedding_bag.* _?upsample_.* .*grid_sampler.* adaptive_max_pool.* max_unpool.* col2im im2col
+    (reflection|replication)_pad.* cudnn_batch_norm.* native_(batch|group|layer)_norm _weight_norm_interface.*
+    _scaled_dot_product_.* _(flash|efficient|cudnn)_attention_.* _native_multi_head_attention
+    _transformer_encoder_layer_fwd _thnn_fused_.* _weight_int[48]pack_mm _trilinear _cdist_.* _pdist_.* _euclidean_dist
+    _foreach_.* _fused_(adamw?|adagrad|sgd) _amp_.* complex polar multi_margin_loss.*
+    rand.* bernoulli normal.* uniform exponential cauchy geometric log_normal poisson binomial multinomial
+    _standard_gamma.* _sample_dirichlet native_dropout rrelu_with_noise.* _assert_(async|scalar) sym_.*"""
+_SAFE_NAME = re.compile("|".join(_SAFE_NAMES.split()))
+
+# Operators of well-known libraries that lack the tag which they need.
+_UNSAFE_NAME = re.compile(r"fbgemm\.(dense_to_jagged|jagged_to_padded_dense)\..*|_dtensor\..*")
+
+_INDEXING = (aten.index, aten.index_put, aten._unsafe_index, aten._unsafe_index_put)
+
+
+def obstacle(trace: Trace, translation: Translation, home: torch.device) -> str | None:
+    """Why a replay would not do what a run does, if it would not."""
+    if home.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
+        return "PyTorch's own allocator is not in use"
+    for step, _ in (*translation.externals, *translation.other_calls):
+        if flaw := _flaw_of_call(step, trace):
+            return f"{_operator_of(step)} {flaw}"
+    used = {each for step in trace.steps for each in step.inputs}
+    substitute(trace.results, Step, used.add)
+    for step in trace.steps:
+        if isinstance(step.type, NumberType) and step.kind == "argument" and step.type.kind is not int:
+            return "it takes a Python number that changes"
+        if isinstance(step.type, OpaqueType) and (step in used or step.kind == "argument"):
+            return f"it has a value that is {step.type}"
+        if isinstance(step.type, TensorType) and step.type.device != home:
+            return f"it has a tensor on {step.type.device}"
+    return None
+
+
+def _operator_of(step: Step) -> Any:
+    """One that writes to its arguments comes wrapped by functionalization."""
+    return step.args[0] if step.op.startswith("auto_functionalized") else step.target
+
+
+def _flaw_of_call(step: Step, trace: Trace) -> str | None:
+    operator = _operator_of(step)
+    if effects.is_barrier(step):
+        return "has an effect"
+    if isinstance(operator, compat.HigherOrderOperator):
+        return "may do work on the host"
+    if not isinstance(operator, compat.OpOverload):
+        return None  # Seeds, and Python's arithmetic on sizes.
+    if calls.is_collective(operator):
+        return "would have to be recorded and replayed by all ranks at once"
+    if torch.Tag.cudagraph_unsafe in operator.tags:
+        return "is tagged cudagraph_unsafe"
+    if compat.waits_for_data(operator) or _indexes_by_mask(step) or _has_new_sizes(step, trace):
+        return "waits for the GPU"
+    return None if _is_known_safe(operator) else "is not known to be safe to record"
+
+
+def _is_known_safe(operator: compat.OpOverload) -> bool:
+    if operator.namespace not in ("aten", "prims"):
+        return not _UNSAFE_NAME.fullmatch(str(operator))
+    return bool(
+        calls.is_library(operator)
+        or lowering_of(operator)
+        or compat.returns_view(operator)
+        or operator is aten.copy_.default
+        or _SAFE_TAGS.intersection(operator.tags)
+        or _SAFE_NAME.fullmatch(operator.overloadpacket.__name__)
+    )
+
+
+def _indexes_by_mask(step: Step) -> bool:
+    return getattr(step.target, "overloadpacket", None) in _INDEXING and any(
+        index is not None and index.type.dtype in (torch.bool, torch.uint8) for index in step.args[1]
+    )
+
+
+def _has_new_sizes(step: Step, trace: Trace) -> bool:
+    """Whether a result has a number or a size that does not follow from the arguments."""
+    return not symbols_in(step.type) <= {
+        symbol for size in trace.known for symbol in sympy.S(size).free_symbols
+    }
+
+
+def symbols_in(type_: Type) -> set[sympy.Symbol]:
+    return {symbol for number in _numbers_in(type_) for symbol in getattr(number, "free_symbols", ())}
+
+
+def _numbers_in(type_: Type) -> Iterator[Any]:
+    if isinstance(type_, tuple):
+        for each in type_:
+            yield from _numbers_in(each)
+    elif isinstance(type_, TensorType):
+        yield from (*type_.shape, *type_.strides)
+    elif isinstance(type_, NumberType):
+        yield type_.expression
