@@ -17,8 +17,8 @@ from warpweld.errors import (
 from warpweld.runtime import Stats, stats
 
 if TYPE_CHECKING:
+    from warpweld._jit import jit
     from warpweld.frontend.explain import explain
-    from warpweld.frontend.jit import jit
 
 __all__ = [
     "CudaError",
@@ -39,8 +39,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These import PyTorch, which takes seconds.
-    if name in ("explain", "jit"):
-        return getattr(importlib.import_module(f"warpweld.frontend.{name}"), name)
+    if name == "explain":
+        return importlib.import_module("warpweld.frontend.explain").explain
+    if name == "jit":
+        return importlib.import_module("warpweld._jit").jit
     if name == "tile":
         return importlib.import_module("warpweld.tile")
     raise AttributeError(f"module 'warpweld' has no attribute {name!r}")

@@ -278,9 +278,11 @@ def test_flex_attention_skips_empty_blocks(new, block_size, uses):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_jit_says_that_flex_attention_needs_torch_compile(new):
-    with pytest.raises(warpweld.Error, match="starts Dynamo itself"):
-        warpweld.jit(flex_attention)(*operands(new, 20))
+def test_jit_fuses_flex_attention(new):
+    args = operands(new, 20)
+    check_attention(
+        flex_attention, *args, compiled=warpweld.jit(flex_attention), reference=dense(), launches=1
+    )
 
 
 def test_flex_attention_serves_many_lengths(new):

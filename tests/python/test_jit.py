@@ -3,6 +3,9 @@
 import collections
 import dataclasses
 import functools
+import gc
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -14,27 +17,47 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import warpweld
-from harness import BF16, F64, assert_same, check, check_calls, counted
+from harness import BF16, F64, FLOATS, INTEGERS, assert_same, check, check_calls, counted, name_of
+from warpweld import _jit, compat
+from warpweld.errors import notify_once
 
 
-def counting_traces(fn):
-    runs = []
+@pytest.fixture
+def traces(monkeypatch):
+    """The graphs that jit has compiled."""
+    graphs = []
 
-    def traced(*args, **kwargs):
-        runs.append(None)
-        return fn(*args, **kwargs)
+    def compile_graph(graph, *rest, stock=_jit.compile_graph, **named):
+        graphs.append(graph)
+        return stock(graph, *rest, **named)
 
-    return warpweld.jit(traced), runs
+    monkeypatch.setattr(_jit, "compile_graph", compile_graph)
+    return graphs
+
+
+@pytest.fixture
+def quick_traces(monkeypatch):
+    """Those graphs, for the tests that make dozens and look only at when. They run in eager."""
+    graphs = []
+    monkeypatch.setattr(
+        _jit, "compile_graph", lambda graph, *rest, **named: graphs.append(graph) or graph.forward
+    )
+    return graphs
 
 
 def test_a_second_call_runs_no_python_of_the_function(new):
-    fast, runs = counting_traces(lambda x, y: F.gelu(x + y))
+    def fn(x, y):
+        return F.gelu(x + y)
+
+    fast, entered = warpweld.jit(fn), []
     fast(new.normal(4, 9), new.normal(9))
-    runs.clear()
     x, y = new.normal(4, 9), new.normal(9, offset=1)
     with counted(launches=1):
-        assert_same(fast(x, y), F.gelu(x + y))
-    assert not runs
+        sys.setprofile(lambda frame, event, _: entered.append(frame.f_code))
+        result = fast(x, y)
+        sys.setprofile(None)
+    assert_same(result, fn(x, y))
+    assert fn.__code__ not in entered and not any("_dynamo" in code.co_filename for code in entered)
 
 
 def test_layouts_dtypes_and_numbers_are_guarded(new):
@@ -102,16 +125,6 @@ def test_a_tensor_in_a_closure_is_read_anew_and_gets_a_gradient(new):
     assert_same(scale.grad, x)
 
 
-def test_a_gradient_that_would_be_lost_is_an_error(new):
-    class Twice(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 2)
-        backward = staticmethod(lambda context, grad: grad * 2)
-
-    hidden = new.normal(5).requires_grad_()
-    with pytest.raises(warpweld.UserError, match="Make it an argument"):
-        warpweld.jit(lambda x: Twice.apply(hidden) + x)(new.normal(5))
-
-
 @pytest.mark.filterwarnings("ignore::warpweld.Notice")
 def test_updates_see_an_overlap_that_appears_later(new):
     def fn(written, read):
@@ -121,19 +134,6 @@ def test_updates_see_an_overlap_that_appears_later(new):
     base = new.normal(12)
     calls = [(new.normal(8), new.normal(8)), (base[:8], base[4:])]
     check_calls(fn, calls, compiled=warpweld.jit(fn), fallbacks=True)
-
-
-@pytest.mark.parametrize(
-    "fn", [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.max().item()]
-)
-def test_dependence_on_data_is_a_clear_error(new, fn):
-    with pytest.raises(warpweld.UserError, match="depend on a tensor's values"):
-        warpweld.jit(fn)(new.normal(5))
-
-
-def test_an_unhashable_argument_is_a_clear_error(new):
-    with pytest.raises(warpweld.UserError, match="unhashable type: 'set'"):
-        warpweld.jit(lambda x, names: x)(new.normal(5), {"a"})
 
 
 def test_it_nests_in_itself_and_in_torch_compile(new):
@@ -179,61 +179,11 @@ def test_modes_and_transforms_see_the_operators(new):
 class Stateful(nn.Module):
     def __init__(self, step, state):
         super().__init__()
-        self.step, self.attribute, self.log = step, None, []
+        self.step, self.attribute = step, None
         self.register_buffer("buffer", state)
 
     def forward(self, x):
         return self.step(self, x)
-
-
-WEIGHT = torch.ones(3, requires_grad=True)
-
-
-def remember(module, x):
-    module.attribute = x * 2 if module.attribute is None else module.attribute + x
-    return module.attribute + 1
-
-
-def count(module, x):
-    module.attribute = (module.attribute or 0) + 1
-    return x * module.attribute
-
-
-@dataclasses.dataclass
-class Wrapped:
-    value: torch.Tensor
-
-
-@pytest.mark.parametrize(
-    ("step", "words"),
-    [
-        (remember, "for a later call"),
-        (lambda module, x: setattr(module, "buffer", module.buffer + x), "replaces the tensor 'buffer'"),
-        (lambda module, x: setattr(x, "data", x * 2), "assigns the `data`"),
-        (lambda module, x: x if x.grad is None else x - x.grad, "reads the `grad`"),
-        (lambda module, x: (x * WEIGHT.to(x.device)).sum().backward(), "calls `backward`"),
-        (lambda module, x: [Wrapped(x + 1)], "in a Wrapped"),
-        (lambda module, x: setattr(module, "attribute", Wrapped(x + 1)), "in a Wrapped in self.attribute"),
-        (lambda module, x: module.log.append(x * 2), "into the list self.log"),
-        (count, "changes self.attribute, and then computes something else"),
-        (lambda module, x: x.register_hook(torch.neg), "registers a hook"),
-        (lambda module, x: (y := x * 2, y.retain_grad()), "retain_grad"),
-        (
-            lambda module, x: (y := x * 2, y.register_hook(module.log.append))[0],
-            "self.log during the backward",
-        ),
-        (lambda module, x: (y := x * 2, y.register_hook(WEIGHT.mul))[0], "only in its backward pass"),
-        (lambda module, x: checkpoint(torch.sin, x, use_reentrant=True), "use_reentrant=False"),
-        (lambda module, x: torch.rand(3, generator=torch.default_generator), "`generator`"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Error detected in")
-def test_state_that_a_trace_would_lose_is_an_error(new, step, words):
-    state = new.whole(3)
-    module = Stateful(step, state)
-    with pytest.raises(warpweld.UserError, match=words):
-        warpweld.jit(module)(new.whole(3).requires_grad_())
-    assert module.attribute is None and module.buffer is state and not module.log
 
 
 def test_tracing_leaves_no_fake_tensor_in_a_module(new):
@@ -248,22 +198,6 @@ def test_tracing_leaves_no_fake_tensor_in_a_module(new):
     with counted():
         assert_same(fast(x) + fast(x), 4 * x + 2)
     assert torch.equal(module.attribute, 2 * x) and module.buffer is state and torch.equal(state, 2 * x)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda x, cache: cache.update(keys=torch.cat([cache["keys"], x])),
-        lambda x, cache: cache["log"].append(x * 2),
-        lambda x, cache: cache["log"].append(1),
-        lambda x, cache: cache.pop("keys"),
-    ],
-)
-def test_changing_a_container_that_is_an_argument_is_an_error(new, change):
-    cache = {"keys": (keys := new.whole(2)), "log": []}
-    with pytest.raises(warpweld.UserError, match=r"changes its argument args\[1\]\['(keys|log)'\]"):
-        warpweld.jit(change)(new.whole(1), cache)
-    assert cache["keys"] is keys and not cache["log"]
 
 
 class Plain:
@@ -328,18 +262,17 @@ def test_arguments_that_only_compare_equal_have_their_own_traces(new, values):
         return (product := x * getattr(value, "gain", value)), 1 / product
 
     calls = [(new.integers(1, 9, 4), value) for value in values]
-    check_calls(fn, calls, compiled=warpweld.jit(fn), fallbacks=None)
+    check_calls(fn, calls, compiled=warpweld.jit(fn))
 
 
-def test_the_attributes_that_are_read_of_an_argument_are_read_anew(new):
-    fast, runs = counting_traces(lambda x, given: x * given.gain + given.frozen.gain.bias)
+def test_the_attributes_that_are_read_of_an_argument_are_read_anew(new, traces):
+    fast = warpweld.jit(lambda x, given: x * given.gain + given.frozen.gain.bias)
     x, given, inner = new.whole(4), Plain(), Plain()
     given.frozen = Frozen(inner)
     for step, gain in enumerate((2, 3, 2)):
-        runs.clear()
         given.gain, inner.bias, given.unread = gain, new.whole(4), step
         assert_same(fast(x, given), x * gain + inner.bias)
-    assert not runs
+    assert len(traces) == 2
 
 
 def test_a_call_reads_what_another_kind_of_call_has_stored(new):
@@ -385,3 +318,153 @@ def test_an_argument_may_refer_to_itself(new):
     x = new.whole(3)
     with counted():
         assert_same(warpweld.jit(lambda x, node: x * node.factor)(x, Node()), x * 2)
+
+
+# When it traces
+
+
+CALLS = 0
+
+
+def test_counters_and_changing_numbers_stop_the_tracing_soon(new, traces):
+    def step(module, x):
+        global CALLS
+        CALLS, module.attribute = CALLS + 1, module.attribute + 1
+        return x * module.attribute * module.rate
+
+    module, x, before = Stateful(step, None), new.whole(4), CALLS
+    fast, module.attribute = warpweld.jit(module), 0
+    for count in range(1, 13):
+        module.rate = count + 0.5
+        with counted(launches=1):
+            assert_same(fast(x), x * count * module.rate)
+    assert before + 12 == CALLS and len(traces) <= 5
+
+
+def test_a_function_that_keeps_a_log_goes_on_in_kernels(new, traces):
+    log, x = [], new.whole(4)
+
+    @warpweld.jit
+    def fast(x):
+        log.append(len(x))
+        return x * 2
+
+    notify_once.cache_clear()
+    with pytest.warns(warpweld.Notice, match="cannot make one graph of fast"), counted(launches=12):
+        results = [fast(x) for _ in range(12)]
+    assert log == [4] * 12 and len(traces) <= 5 and torch.equal(results[-1], x * 2)
+
+
+def test_a_function_that_spoils_every_trace_ends_in_eager(new, quick_traces, monkeypatch):
+    monkeypatch.setattr("warpweld.compat.frames._MOST_VERSIONS", 3)
+    state, x = Plain(), new.whole(4)
+    state.text = ""
+
+    @warpweld.jit
+    def fast(x):
+        state.text += "."
+        return x * len(state.text)
+
+    for count in range(1, 21):
+        assert_same(fast(x), x * count)
+    assert len(quick_traces) == _jit._MOST_SPOILED_TRACES + 3
+
+
+def test_a_first_call_that_breaks_the_graph_does_not_settle_it(new, traces):
+    state, x = Plain(), new.whole(4)
+
+    @warpweld.jit
+    def fast(x):
+        if not hasattr(state, "gain"):
+            state.gain = int(numpy.ones(2).sum())
+        return x * state.gain
+
+    fast(x), fast(x)
+    torch.compiler.reset()
+    traces.clear()
+    with counted(launches=1):
+        assert_same(fast(x), x * 2)
+    assert not traces
+
+
+def doubles(x):
+    return x * 2
+
+
+def doubles_in_pieces(x):
+    y = x + 1
+    print(end="")
+    return y * 2
+
+
+@pytest.mark.parametrize("fn", [doubles, doubles_in_pieces], ids=name_of)
+def test_it_neither_disturbs_torch_compile_nor_is_disturbed(new, quick_traces, fn):
+    theirs = []
+    compiled = torch.compile(fn, backend=lambda graph, _: theirs.append(graph) or graph.forward)
+    fast = warpweld.jit(fn)
+    dtypes = (*FLOATS, *INTEGERS)
+    assert len(dtypes) > torch._dynamo.config.recompile_limit
+    for size, dtype in enumerate(dtypes, 2):
+        before = len(quick_traces)
+        fast(new.whole(size, dtype=dtype))
+        assert len(quick_traces) > before
+        if size in (2, len(dtypes)):
+            theirs.clear()
+            compiled(new.whole(2, dtype=dtype))
+            assert theirs and not any(map(compat.is_symbolic, compat.example_tensors(theirs[0])))
+
+
+def test_objects_that_share_code_keep_their_traces_through_a_reset(new, quick_traces):
+    def scaling(gain):
+        return warpweld.jit(lambda x: x * gain)
+
+    functions, x, names = [scaling(gain) for gain in range(10)], new.whole(4), set(globals())
+    for _ in range(2):
+        assert all(torch.equal(fast(x), x * gain) for gain, fast in enumerate(functions))
+        torch.compiler.reset()
+    assert len(quick_traces) == 10 and set(globals()) == names
+
+
+def test_no_object_passes_for_a_dead_one_at_its_address(new, quick_traces):
+    fast, x = warpweld.jit(lambda x, holder: x * holder[0].gain()), new.whole(4)
+    for gain in range(4):
+        assert_same(fast(x, [eval(f"type('Class', (), dict(gain=lambda: {gain}))")]), x * gain)
+        gc.collect()
+
+
+def test_it_keeps_no_argument_alive_and_lets_its_module_go(new):
+    module, x = nn.LayerNorm(4, device=new.device), new.whole(4)
+    fast = warpweld.jit(module)
+    fast(x)
+    argument, weight = weakref.ref(x), weakref.ref(module.weight)
+    del x
+    gc.collect()
+    assert argument() is None
+    del fast, module
+    gc.collect()
+    assert weight() is None
+
+
+def test_pieces_nest_in_each_other_and_in_torch_compile(new):
+    inner, x = warpweld.jit(doubles_in_pieces), new.whole(4)
+    for wrap in (warpweld.jit, torch.compile(backend="warpweld")):
+        with counted():
+            assert_same(wrap(lambda x: inner(x) + 1)(x), 2 * x + 3)
+
+
+def test_export_traces_through_it(new):
+    fast, x = warpweld.jit(doubles), new.whole(4)
+    module = Stateful(lambda module, x: fast(x), None)
+    assert_same(torch.export.export(module, (x,)).module()(x + 1), 2 * x + 2)
+
+
+def test_a_mistake_raises_eagers_error_and_spoils_no_later_call(new):
+    state, x = Plain(), new.whole(4)
+    fast = warpweld.jit(lambda x: x + state.bias)
+    state.bias = new.whole(3)
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match=r"^The size of tensor a \(4\) must match"):
+            fast(x)
+    state.bias = x * 2
+    with counted(launches=1):
+        assert_same(fast(x), x * 3)

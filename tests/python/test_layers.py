@@ -11,7 +11,7 @@ import warpweld
 PACKAGE = Path(warpweld.__file__).parent
 
 # Each may import those before it, and the small modules beside them, which import none of these.
-LAYERS = ["compat", "trace", "lowering", "attention", "frontend", "backend", "cli"]
+LAYERS = ["compat", "trace", "lowering", "attention", "frontend", "backend", "_jit", "cli"]
 
 
 def imported_parts(path):

@@ -23,6 +23,7 @@ from harness import (
     run_python,
     twins,
 )
+from judging import without_dynamo
 from warpweld import progress
 from warpweld._testing import overrides
 from warpweld.lowering import products
@@ -356,9 +357,9 @@ def test_a_write_waits_for_a_view_that_aten_holds(new):
 def test_a_graph_that_swaps_a_storage_runs_in_aten(new):
     def fn(x, y):
         x.set_(y.sin())
-        return x + y
+        return (x + y,)
 
-    check(fn, new.normal(5), new.normal(5), compiled=warpweld.jit(fn), launches=0, fallbacks=True)
+    check(fn, new.normal(5), new.normal(5), compiled=without_dynamo(fn), launches=0, fallbacks=True)
 
 
 def test_a_terminal_hears_of_long_work_and_is_left_clean(monkeypatch):

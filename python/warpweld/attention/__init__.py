@@ -2,13 +2,10 @@
 
 from warpweld.attention import scaled_dot_product
 from warpweld.attention.function import drop_copies_of_results
-from warpweld.attention.recording import FusingAttention
-from warpweld.attention.rewriting import fusing_attention, is_being_traced
+from warpweld.attention.rewriting import fusing_attention
 
 __all__ = [
-    "FusingAttention",
     "drop_copies_of_results",
     "fusing_attention",
-    "is_being_traced",
     "scaled_dot_product",
 ]

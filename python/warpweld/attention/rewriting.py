@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 
 import torch
 from torch import fx
@@ -12,13 +11,6 @@ from warpweld.attention import flex, scaled_dot_product, written_out
 from warpweld.attention.elementwise import name_of
 from warpweld.attention.function import planned_device
 from warpweld.attention.repeated_heads import has_repeated_keys
-
-_is_being_traced = ContextVar("is_being_traced", default=False)
-
-
-def is_being_traced() -> bool:
-    """Whether attention's operators may be used. Outside a trace, they would hold all scores in memory."""
-    return _is_being_traced.get()
 
 
 def _fuser_of(node: fx.Node) -> Callable[[fx.GraphModule, fx.Node], bool] | None:
@@ -48,7 +40,6 @@ def fusing_attention(module: torch.nn.Module, device: str | None) -> Iterator[No
     """For as long as the module is traced. Afterwards it can run in eager PyTorch again."""
     with ExitStack() as stack:
         stack.callback(planned_device.reset, planned_device.set(device))
-        stack.callback(_is_being_traced.reset, _is_being_traced.set(True))
         for each in list(module.modules()):
             if isinstance(each, fx.GraphModule) and _candidates(each.graph):
                 _rewrite(each, stack)

@@ -22,7 +22,6 @@ import torch._dynamo
 from torch import fx
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.exc import Unsupported
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._ops import HigherOrderOperator, OpOverload, resolve_key
@@ -30,9 +29,6 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-    is_fake,
     unset_fake_temporarily,
 )
 from torch.autograd import forward_ad
@@ -47,13 +43,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as sympy_functions
 
 __all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
     "compile_lock",
     "disable_proxy_modes_tracing",
-    "is_fake",
     "pytree",
     "suggest_memory_format",
     "sympy_functions",
@@ -298,43 +291,14 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-@contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    autograd = torch._C._autograd
-    with ExitStack() as stack:
-        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
-
-
 def indexing_under_vmap() -> Any:
     """Lets a batched tensor without axes be an index, as FlexAttention does."""
     return TransformGetItemToIndex()
 
 
-# Tracing without Dynamo
+# Modes and tracing
 
-UnsupportedByDynamo = Unsupported
 DependsOnData = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
-
-
-def is_about_a_real_tensor(error: AssertionError) -> bool:
-    """Which an operator was given among fake ones."""
-    return "convert all Tensors to FakeTensors" in str(error)
-
-
-def global_state_check() -> Callable[[], bool]:
-    """Tells whether grad mode, autocast, the default dtype and their like are still as they are now."""
-    return torch._C._dynamo.guards.GlobalStateGuard().check
-
-
-def as_compiling() -> Any:
-    """Makes `torch.compiler.is_compiling()` true, which libraries ask before they branch on data."""
-    compiler: Any = torch.compiler
-    if hasattr(compiler, "_session_flags"):  # Newer releases keep the flag for each thread.
-        return compiler._session_flags(compiler._IS_COMPILING)
-    return mock.patch.object(compiler, "_is_compiling_flag", True)
 
 
 def is_in_forward_mode() -> bool:
@@ -359,11 +323,6 @@ def default_devices() -> tuple[torch.device, ...] | None:
     )
 
 
-def tensor_slots(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dictionaries in which a module keeps its own parameters and buffers."""
-    return module._parameters, module._buffers
-
-
 # Dynamo
 
 
@@ -380,10 +339,10 @@ def graph_breaks() -> Counter[str]:
     """How often Dynamo has left code to eager PyTorch, by its reason in short."""
     counters = torch._dynamo.utils.counters
     reasons = (counters["graph_break"] + counters["unimplemented"]).elements()
-    return Counter(map(_in_short, reasons))
+    return Counter(map(in_short, reasons))
 
 
-def _in_short(reason: str) -> str:
+def in_short(reason: str) -> str:
     """The first line names the cause, unless the break was put off until a call."""
     delayed = re.search(r"Reason: (.+?)(?:\.\s|$)", reason, re.MULTILINE)
     return delayed[1] if delayed else reason.strip().partition("\n")[0]
