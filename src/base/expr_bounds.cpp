@@ -16,16 +16,6 @@ constexpr int most_relaxations = 16;
 
 const BoundedAtom& bounded(const AtomPtr& atom) { return static_cast<const BoundedAtom&>(*atom); }
 
-// A bound that does not fit 64 bits is as good as none.
-template <class Find>
-std::invoke_result_t<Find> unless_it_overflows(const Find& find) {
-  try {
-    return find();
-  } catch (const std::overflow_error&) {
-    return {};
-  }
-}
-
 std::optional<Expr> bound(const Expr& e, End end);
 
 std::optional<Expr> bound(const Atom& atom, End end) {

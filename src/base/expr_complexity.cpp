@@ -1,23 +1,13 @@
 #include "base/expr_complexity.h"
 
-#include <algorithm>
-#include <stdexcept>
-
-#include "base/expr_parts.h"
+#include "base/expr_internal.h"
 
 namespace warpweld {
 namespace {
 
 constexpr int most_complex_index = 160;
 
-int complexity(std::span<const Expr> index) {
-  int total = 0;
-  for (const Expr& coordinate : index) total += warpweld::complexity(coordinate);
-  return total;
-}
-
-}  // namespace
-
+// About as many operations as a kernel needs to compute it, if it shares none.
 int complexity(const Expr& e) {
   if (on_host(e)) return 0;
   int total = 0;
@@ -29,16 +19,23 @@ int complexity(const Expr& e) {
   return total;
 }
 
+int complexity(std::span<const Expr> index) {
+  int total = 0;
+  for (const Expr& coordinate : index) total += complexity(coordinate);
+  return total;
+}
+
+}  // namespace
+
 std::optional<std::vector<Expr>> compose(std::span<const Expr> index, std::span<const Expr> point) {
-  std::vector<Expr> composed;
-  try {
+  return unless_it_overflows([&]() -> std::optional<std::vector<Expr>> {
+    std::vector<Expr> composed;
     for (const Expr& coordinate : index) composed.push_back(substitute(coordinate, Role::Axis, point));
-  } catch (const std::overflow_error&) {
-    return {};
-  }
-  // One that is no larger than its parts is never refused, since keeping those apart would gain nothing.
-  if (complexity(composed) > std::max(most_complex_index, complexity(index) + complexity(point))) return {};
-  return composed;
+    // One that is no larger than its parts is never refused, since keeping those apart would gain nothing.
+    const int size = complexity(composed);
+    if (size > most_complex_index && size > complexity(index) + complexity(point)) return {};
+    return composed;
+  });
 }
 
 }  // namespace warpweld

@@ -9,9 +9,6 @@
 
 namespace warpweld {
 
-// About as many operations as a kernel needs to compute it, if it shares none.
-int complexity(const Expr& e);
-
 // `index` with `point` for its coordinates. None if that would be too large to work with.
 std::optional<std::vector<Expr>> compose(std::span<const Expr> index, std::span<const Expr> point);
 

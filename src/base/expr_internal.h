@@ -46,6 +46,16 @@ inline std::int64_t checked_product(std::int64_t a, std::int64_t b) {
   return a;
 }
 
+// For what is only an attempt, such as a bound or a simpler form. If it overflows, the result is none.
+template <class Attempt>
+auto unless_it_overflows(const Attempt& attempt) -> decltype(attempt()) {
+  try {
+    return attempt();
+  } catch (const std::overflow_error&) {
+    return {};
+  }
+}
+
 // The quotient must fit, as that of the least integer and -1 does not.
 template <class Int>
 constexpr Int floor_div(Int a, Int b) {

@@ -50,30 +50,35 @@ bool may_be_divided_again(const Expr& e) {
 // 6 * (i % 35) + i / 35 is 6 * i - 209 * (i / 35), which is less work, but has far looser bounds. If that
 // were divided and rejoined again and again, its coefficients would overflow.
 bool loosens_bounds(const Expr& e, const Expr& joined) {
-  const auto is_below = [](const std::optional<Expr>& a, const std::optional<Expr>& b) {
-    return a && b && provably_nonnegative(*b - *a - 1);
+  const auto is_looser = [](const std::optional<Expr>& before, const std::optional<Expr>& after) {
+    return before && (!after || provably_nonnegative(*after - *before - 1));
   };
-  return is_below(lowest(joined), lowest(e)) && is_below(highest(e), highest(joined));
+  return is_looser(highest(e), highest(joined)) && is_looser(highest(-e), highest(-joined));
 }
 
-// Puts a number that was taken apart into digits together again, where that is simpler. Both rewrites add
-// a multiple of something that is zero.
-Expr rejoin(const Expr& e) {
+// Both rewrites add a multiple of something that is zero.
+std::optional<Expr> with_digits_joined(const Expr& e) {
   const std::vector<Remainder> remainders = remainders_in(e);
   const int present = remainders.empty() ? 0 : weight(e);
   for (const auto& [scale, atom] : remainders) {
     const Expr &whole = atom->left, &base = atom->right;
     const Expr low(atom), high = whole / base;
-    const Expr unwrapped = e + scale * (whole - high * base - low);
+    Expr unwrapped = e + scale * (whole - high * base - low);
     if (weight(unwrapped) < present && !(may_be_divided_again(whole) && loosens_bounds(e, unwrapped)))
-      return rejoin(unwrapped);
+      return unwrapped;
     for (const Remainder& next : remainders) {
       if (next.scale != scale * base) continue;
       const Expr& digits = next.atom->right;
-      const Expr joined = e + scale * (whole % (base * digits) - high % digits * base - low);
-      if (weight(joined) < present) return rejoin(joined);
+      Expr joined = e + scale * (whole % (base * digits) - high % digits * base - low);
+      if (weight(joined) < present) return joined;
     }
   }
+  return {};
+}
+
+// Puts a number that was taken apart into digits together again, where that is simpler.
+Expr rejoin(Expr e) {
+  while (auto joined = unless_it_overflows([&] { return with_digits_joined(e); })) e = *std::move(joined);
   return e;
 }
 

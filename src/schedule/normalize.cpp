@@ -22,11 +22,15 @@ std::optional<Split> find_split(const Expr& e, const Shape& extents, Axes candid
       for (const int axis : (axes_in(atom->left) & candidates).list()) {
         const auto stride = stride_of(atom->left, Role::Axis, axis);
         const auto ratio = stride ? exact_quotient(atom->right, *stride) : std::nullopt;
-        if (!ratio) continue;
-        // Two factors of an extent may both be negative, and a sum such as n - k + 1 does not show its sign.
-        const Expr inner = provably_nonnegative(*ratio) ? *ratio : -*ratio;
-        const auto outer = provably_nonnegative(inner) ? exact_quotient(extents[axis], inner) : std::nullopt;
-        if (outer && inner != 1 && *outer != 1) return Split{axis, *outer, inner};
+        const auto others = ratio ? exact_quotient(extents[axis], *ratio) : std::nullopt;
+        if (!others) continue;
+        // The two factors have one sign. But it may be negative, and a sum such as n - k + 1 does not show
+        // it.
+        for (const int sign : {1, -1}) {
+          const Expr inner = *ratio * sign, outer = *others * sign;
+          if ((provably_nonnegative(inner) || provably_nonnegative(outer)) && inner != 1 && outer != 1)
+            return Split{axis, outer, inner};
+        }
       }
     }
   }

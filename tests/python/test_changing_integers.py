@@ -4,6 +4,7 @@ import math
 import sys
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import warpweld
@@ -94,3 +95,47 @@ def test_a_later_strided_view_may_not_reach_past_its_storage(new):
     fn(new.normal(10), 4)
     with pytest.raises(RuntimeError, match="out of bounds for storage"):
         fn(new.normal(10), 6)
+
+
+def test_linspace_can_end_at_a_remainder(new):
+    def fn(x, n):
+        return x + torch.linspace(0, n % 5 - 2, x.shape[1], device=x.device)
+
+    check_calls(fn, [(new.normal(3, 7), n) for n in (-2, 9)], dynamic=True)
+
+
+def functions_of(n):
+    """Small numbers, that depend on the low bits of a large one."""
+    whole = (
+        n % 5,
+        -n % 7,
+        n // 3 % 11,
+        n & 6,
+        (n | 1) % 9,
+        (n >> 2) % 5,
+        n**2 % 13,
+        min(n % 9, 4),
+        abs(n % 9 - 5),
+    )
+    return *whole, math.floor(n / 3) % 7, math.ceil(n % 8 * 0.3), round(n % 10 / 4), math.sqrt(n % 6)
+
+
+def test_a_float_that_follows_from_an_integer_is_pythons(new):
+    """PyTorch would work it out in float32 tensors, and lacks some of the functions."""
+
+    def fn(x, n):
+        return torch.stack([x * (each * 0.5) for each in functions_of(n)]), torch.add(x, n % 4 * 0.5, alpha=3)
+
+    check_calls(fn, [(new.normal(6), n) for n in (2**24 + 3, 2**31 + 1, 77)], dynamic=True, backward=True)
+
+
+def test_a_changing_float_stays_dynamic_beside_a_function_of_an_integer(new):
+    def fn(x, n, rate):
+        factors = n % 5, n // 3 % 11, n & 6, math.sqrt(n % 6)
+        return torch.stack([x * rate, *(x * (rate * each) for each in factors)])
+
+    calls = [(new.normal(6), n, rate) for n, rate in ((2**24 + 3, 0.5), (2**31 + 1, 0.3), (77, 1.5))]
+    compiled = compile(fn, dynamic=True)
+    check_calls(fn, calls[:1], compiled=compiled, fallbacks=None)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_calls(fn, calls[1:], compiled=compiled, fallbacks=None)

@@ -43,3 +43,48 @@ def test_max_pooling_takes_the_first_of_equals_and_any_nan(new):
     x[0, 0, :4] = -math.inf
     x[0, 1, 4, 4] = x[0, 1, 5, 3] = math.nan
     check(POOLS["max"], x, exact=True)
+
+
+def test_a_last_window_that_overhangs_the_padding_averages_what_it_covers(new):
+    def fn(x):
+        return (
+            F.avg_pool1d(x[0], 3, 2, ceil_mode=True),
+            F.avg_pool2d(x, (3, 4), (2, 3), (1, 2), ceil_mode=True),
+            F.avg_pool2d(x, 7, 4, 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool3d(x, (2, 3, 3), 2, (0, 1, 0), ceil_mode=True),
+        )
+
+    check(fn, new.normal(2, 3, 8, 10), backward=True)
+
+
+def test_a_factor_that_leaves_a_size_unchanged_resamples_only_where_eager_does(new):
+    def fn(x):
+        line, square, cube = x[0, :, 0], x[0], x
+        return [
+            F.interpolate(each, scale_factor=factors, mode=mode)
+            for each, factors, modes in (
+                (line, 1.2, ["linear"]),
+                (square, (1.2, 2.5), ["bilinear"]),
+                (square, 1.2, ["bilinear", "bicubic"]),
+                (cube, (1.2, 1.2, 1.5), ["trilinear"]),
+                (cube, 1.2, ["trilinear"]),
+                (line, 1.24, ["nearest", "nearest-exact"]),
+                (square, (1.24, 2.5), ["nearest", "nearest-exact"]),
+                (cube, (1.24, 1.24, 2.5), ["nearest", "nearest-exact"]),
+            )
+            for mode in modes
+        ]
+
+    check(fn, new.normal(1, 2, 3, 4, 4))
+
+
+def test_a_size_may_stay_in_one_call_and_grow_in_the_next(new):
+    calls = [(new.normal(1, 2, height, 6),) for height in (4, 8, 3)]
+    check_calls(lambda x: F.interpolate(x, scale_factor=(1.2, 2.5)), calls, dynamic=True, exact=True)
+
+
+def test_a_dynamic_size_times_an_inexact_factor_rounds_as_in_eager(new):
+    def fn(x):
+        return [F.interpolate(x, scale_factor=1 / 300, mode=mode) for mode in ("nearest", "linear")]
+
+    check_calls(fn, [(new.normal(1, 2, 300 * count),) for count in (7, 396, 99)], dynamic=True)

@@ -25,6 +25,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils import _pytree as pytree
 
+from warpweld.compat.scalars import integers_left_to_python
+
 __all__ = ["OutputCode"]
 
 
@@ -289,6 +291,7 @@ def compile_passes(
         _gradients_like_results(),
         _backward_outside_autocast(),
         _trainable_lstm(),
+        integers_left_to_python(),
         cast(Any, torch.compiler.config).patch(
             cache_key_tag=f"{torch.compiler.config.cache_key_tag} {cache_tag}"
         ),

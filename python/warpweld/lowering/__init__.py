@@ -17,5 +17,6 @@ from warpweld.lowering import (  # noqa: F401
     random,
     reductions,
     scatters,
+    upsampling,
     views,
 )

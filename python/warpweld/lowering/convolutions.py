@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from warpweld import _core
+from warpweld.compat import is_known_empty
 from warpweld.lowering.own_operators import define, ops
 from warpweld.lowering.table import Operation, Result, aten, decomposes, feeds, lowers
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Shape, Tensor, Value, is_float
@@ -77,8 +78,11 @@ def saved_channels_last(op: Operation, x: Value) -> Value:
 def convolution_then_bias(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any
 ) -> Any:
-    """Eager adds the bias in a kernel of its own. Here it joins the next one."""
-    if bias is None or not is_float(x.dtype):
+    """Eager adds the bias in a kernel of its own. Here it joins the next one.
+
+    An input of no channels gives a result of none, whatever the bias's length.
+    """
+    if bias is None or not is_float(x.dtype) or is_known_empty(x):
         return NotImplemented
     return aten.convolution.default(x, weight, None, *settings) + bias.view(-1, *[1] * (x.ndim - 2))
 
@@ -86,7 +90,7 @@ def convolution_then_bias(
 @decomposes(aten.convolution_backward.default)
 def convolution_backward_then_bias(grad: torch.Tensor, *arguments: Any) -> Any:
     *others, wanted = arguments
-    if not wanted[2] or grad.dtype not in CORE_DTYPES:
+    if not wanted[2] or grad.dtype not in CORE_DTYPES or is_known_empty(grad):
         return NotImplemented
     grad_x, grad_weight, _ = aten.convolution_backward.default(grad, *others, [*wanted[:2], False])
     return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)])

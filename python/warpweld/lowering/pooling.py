@@ -1,4 +1,4 @@
-"""Pooling and its gradients, and upsampling by whole factors.
+"""Pooling and its gradients.
 
 A gradient is gathered from the windows that cover each element, so it needs no atomics and repeats exactly.
 """
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpweld import _core, compat
+from warpweld import _core
 from warpweld._core import Reducer
-from warpweld.lowering.table import Operation, aten, composite, decomposes, lowers
+from warpweld.lowering.table import Operation, aten, decomposes, lowers
 from warpweld.lowering.value import Shape, Size, Unsupported, Value, coordinates, flat_position, volume, where
 from warpweld.lowering.views import clamp, holds
 
@@ -149,12 +149,15 @@ def _divisors(
     y: Value, axes: Sequence[_Axis], margins: Sequence[Size], override: Size | None = None
 ) -> Value:
     """How many elements each window averages, if those within `margins` of the tensor count."""
+    if override is not None:
+        return y.graph.value(override, y.dtype, y.shape)
     windows = coordinates(y.shape)[-len(axes) :]
     counts = (
         _core.minimum(axis.end(window), axis.size + margin) - _core.maximum(axis.first(window), -margin)
         for axis, window, margin in zip(axes, windows, margins, strict=True)
     )
-    return y.graph.value(volume(counts) if override is None else override, y.dtype, y.shape)
+    # As one index, their product would be multiplied out, into four terms for each axis.
+    return functools.reduce(Value.__mul__, (y.graph.value(count, y.dtype, y.shape) for count in counts))
 
 
 def _averaging(
@@ -164,6 +167,12 @@ def _averaging(
     if divisor_override == 0:
         raise Unsupported("it divides by zero")
     axes = _sliding(rank, x, y, kernel, stride, padding)
+    if (
+        divisor_override is None
+        and not ceil_mode
+        and (count_include_pad or all(each == 0 for each in padding))
+    ):
+        divisor_override = volume(axis.taps for axis in axes)
     margins = [axis.padding if count_include_pad else 0 for axis in axes]
     return axes, lambda sums: sums / _divisors(sums, axes, margins, divisor_override)
 
@@ -279,21 +288,3 @@ def max_pool_with_narrow_positions(
     finally:
         _inside.pooling = False
     return y, positions.to(torch.int16 if area < 2**15 else torch.int32).long()
-
-
-@composite(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
-def upsample_by_repeating(x: Tensor, size: Sequence[int] | None, factors: Sequence[float] | None) -> Any:
-    """As a broadcast, whose gradient is a sum. Eager's float32 index arithmetic is exact for powers of two."""
-    if size is not None and all(isinstance(each, int) and each > 0 for each in (*size, *x.shape[2:])):
-        factors = [new / old for new, old in zip(size, x.shape[2:], strict=True)]
-    if not factors or not all(
-        isinstance(factor, int | float) and factor in (1, 2, 4, 8, 16) for factor in factors
-    ):
-        return NotImplemented
-    result = x
-    for axis, factor in enumerate(factors, 2):
-        repeated = result.unsqueeze(axis + 1).expand(
-            *[-1] * (axis + 1), int(factor), *[-1] * (x.ndim - axis - 1)
-        )
-        result = repeated.flatten(axis, axis + 1)
-    return result.clone(memory_format=compat.suggest_memory_format(x))

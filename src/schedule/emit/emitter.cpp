@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernel/unrolling.h"
 #include "schedule/access.h"
 
 namespace warpweld {
@@ -90,7 +91,8 @@ Value Emitter::scratch(std::int64_t bytes) {
 }
 
 KernelSource Emitter::finish(std::string_view scheduler, Grid grid, int resident_blocks) && {
-  return std::move(b).finish(kernel_name(scheduler, segment), std::move(grid), resident_blocks);
+  return with_large_loops_rolled(
+      std::move(b).finish(kernel_name(scheduler, segment), std::move(grid), resident_blocks));
 }
 
 bool Place::varies_by_lane(const Expr& e) const {
