@@ -95,3 +95,9 @@ def break_backward(monkeypatch):
         return [][0] if convention.kind == "backward" else whole(trace, convention, *others)
 
     return lambda: monkeypatch.setattr(faults, "translate", translate_forward_only)
+
+
+@pytest.fixture
+def trains_anywhere(monkeypatch):
+    """FlexAttention refuses CPU tensors that need gradients, for want of a kernel of PyTorch's own."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *operands: None)

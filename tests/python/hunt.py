@@ -22,7 +22,12 @@ SEARCHES = {
     "opinfo": "opinfo",
     "layouts": "layouts",
     "programs": "random_programs",
+    "products": "random_products",
     "shapes": "random_shapes",
+    "modules": "random_modules",
+    "attention": "random_attention",
+    "states": "random_states",
+    "calls": "random_calls",
 }
 CASES_PER_PROCESS = 2000  # A process keeps every kernel that it has compiled.
 HUNG_SECONDS = 900
@@ -59,7 +64,7 @@ def append(log, name, counts, failures):
 
 
 def work(options, share, current, since):
-    os.environ |= {"WARPWELD_JOBS": "1", "OMP_NUM_THREADS": "1"}
+    os.environ |= {"WARPWELD_JOBS": "1", "OMP_NUM_THREADS": "1", "SYMPY_CACHE_SIZE": "100000"}
     os.environ.setdefault("WARPWELD_UNOPTIMISED", "1")
     if not options.gpu:
         os.environ["WARPWELD_DEVICE"] = "emulator"

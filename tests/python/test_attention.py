@@ -510,8 +510,8 @@ def test_attention_fully_masked_rows(new):
         visible[0, :, 3] = visible[1, :, 15:] = visible[0, :, 7, :140] = False
         return *(new.normal(2, 2, length, 32, dtype=dtype) for length in (20, 150, 150)), visible
 
-    with sdpa_kernel(SDPBackend.MATH):  # cuDNN does not give such a query zeros.
-        check_calls(fn, [arguments(F16), arguments(BF16)])
+    for dtype in (F16, BF16):
+        check_attention(fn, *arguments(dtype))
 
 
 def test_attention_grouped_heads_odd_sizes(new):

@@ -2,12 +2,10 @@
 
 import functools
 import math
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -231,13 +229,6 @@ def test_jit_keeps_the_meaning_of_attention_that_it_cannot_replace(new, fn):
     check_attention(fn, *operands(new, 20, size=8), compiled=warpweld.jit(fn), backward=True, slack=4)
 
 
-@pytest.fixture
-def trains_anywhere():
-    """PyTorch refuses CPU tensors that need gradients, for want of a kernel of its own."""
-    with mock.patch.object(flex, "_validate_device", lambda *operands: None):
-        yield
-
-
 def dense(score_mod=None, mask_mod=None):
     """What flex_attention means, for functions that also work on whole tensors."""
 
@@ -339,6 +330,56 @@ def test_the_log_sum_exp_has_a_gradient(new):
         return dense()(q, k, v), (q @ k.mT / math.sqrt(32)).logsumexp(-1)
 
     check_attention(attention, *operands(new, 70, 90), backward=True, reference=reference)
+
+
+def test_the_log_sum_exp_has_the_accuracy_of_float32_with_narrow_values(new):
+    """These leave room to total the weights by the product, but only once they are rounded."""
+    q, k, v = operands(new, 20, size=16, dtype=BF16)
+    with counted():
+        _, more = compile(flex_attention)(q, k, v, return_aux=AuxRequest(lse=True))
+    assert (more.lse - (q.double() @ k.double().mT / 4).logsumexp(-1)).abs().max() < 1e-5
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("trains_anywhere")
+def test_scores_may_grow_huge_just_past_the_last_tile(new):
+    def causal(batch, head, query, key):
+        return query >= key
+
+    def steep(score, batch, head, query, key):
+        return score + (query - key) * 0.75
+
+    blocks = create_block_mask(causal, None, None, 129, 129, new.device)
+    args = operands(new, 129, size=16, heads=1)
+    check_attention(
+        lambda *qkv: flex_attention(*qkv, steep, blocks),
+        *args,
+        backward=True,
+        reference=dense(steep, causal),
+        slack=2,
+    )
+
+
+def slopes_of(heads):
+    return lambda score, b, h, query, key: score + (key - query) * torch.exp2(-((h + 1) * 8.0 / heads))
+
+
+def arithmetic_on(n):
+    def score_mod(score, b, h, query, key):
+        score = torch.mul(score, other=n) / math.sqrt(n) + key % n + n // (h + 1) + (key - query).clamp(-n, n)
+        return torch.where((key - query).abs() < n, score, -math.inf)
+
+    return score_mod
+
+
+@pytest.mark.parametrize(
+    "make", [slopes_of, pytest.param(arithmetic_on, marks=pytest.mark.thorough)], ids=name_of
+)
+def test_a_score_mod_may_capture_an_integer_that_changes(new, make):
+    compiled, args = compile(flex_attention), operands(new, 20, size=8)
+    for number in (2, 3, 5):
+        call = functools.partial(compiled, score_mod=make(number))
+        check_attention(dense(make(number)), *args, compiled=call, launches=1)
 
 
 @pytest.mark.emulator

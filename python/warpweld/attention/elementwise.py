@@ -1,13 +1,12 @@
-"""Recognises elementwise and harmless operators in Dynamo's graphs, which spell each as the program did."""
+"""Recognises elementwise and harmless operators in Dynamo's graphs."""
 
-import inspect
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from warpweld import compat
+from warpweld.attention.spelling import has_shape, name_of, subject, writes_in_place
 
 # These and their derivatives have lowerings.
 _ELEMENTWISE = """add sub rsub mul div truediv true_divide neg abs pow square sqrt rsqrt reciprocal exp exp2 expm1
@@ -29,46 +28,6 @@ _HARMLESS = f"""{_ELEMENTWISE} {_COPIES}
     sum mean var std amax amin any all norm vector_norm cumsum logsumexp softmax log_softmax normalize
     layer_norm rms_norm group_norm linear matmul mm bmm addmm baddbmm einsum outer conv1d conv2d conv3d
     avg_pool1d avg_pool2d max_pool1d max_pool2d adaptive_avg_pool2d scaled_dot_product_attention"""
-_AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv", "iand": "and", "ior": "or"}
-
-
-def _spelling(node: fx.Node) -> str:
-    if node.op == "call_method":
-        return str(node.target)
-    home = getattr(node.target, "__module__", None) or ""
-    is_standard = home == "_operator" or (
-        home.partition(".")[0] == "torch" and not home.startswith("torch._ops")
-    )
-    return getattr(node.target, "__name__", "") if node.op == "call_function" and is_standard else ""
-
-
-def name_of(node: fx.Node) -> str:
-    """The same for a function, a method, a Python operator, and their in-place forms."""
-    spelling = _spelling(node)
-    return _AUGMENTED.get(spelling, spelling.strip("_"))
-
-
-def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
-    given = [
-        *node.args[position : position + 1],
-        *(node.kwargs[name] for name in names if name in node.kwargs),
-    ]
-    return given[0] if given else default
-
-
-def writes_in_place(node: fx.Node) -> bool:
-    spelling = _spelling(node)
-    by_name = spelling.endswith("_") and not spelling.endswith("__") and spelling not in ("and_", "or_")
-    is_augmented = (
-        getattr(node.target, "__module__", "") == "_operator"
-        and spelling.startswith("i")
-        and spelling != "invert"
-    )
-    given = dict(node.kwargs)
-    if inspect.isfunction(node.target):
-        given.update(zip(inspect.signature(node.target).parameters, node.args, strict=False))
-    by_argument = given.get("inplace") or any(given.get(name) is not None for name in ("out", "max_norm"))
-    return by_name or is_augmented or bool(by_argument)
 
 
 def only_computes(node: fx.Node) -> bool:
@@ -77,18 +36,22 @@ def only_computes(node: fx.Node) -> bool:
         return True
     if name_of(node) in _HARMLESS.split():
         return not writes_in_place(node)
+    home = getattr(node.target, "__module__", None) or ""
+    is_standard = home.partition(".")[0] in ("torch", "_operator", "math") and not home.startswith(
+        "torch._ops"
+    )
     makes_a_value = isinstance(compat.value_of(node), (Tensor, *compat.SYMBOLIC_NUMBERS))
     takes_only_numbers = all(
         isinstance(compat.value_of(each), compat.SYMBOLIC_NUMBERS) for each in node.all_input_nodes
     )
-    return bool(_spelling(node)) and makes_a_value and takes_only_numbers
+    return is_standard and makes_a_value and takes_only_numbers
 
 
 def is_copy(node: fx.Node) -> bool:
     """Whether the node has the values of its first argument, in a floating-point type that is no less than 16 bits."""
-    if name_of(node) not in _COPIES.split() or not isinstance(node.args[0], fx.Node):
+    if name_of(node) not in _COPIES.split() or not isinstance(subject(node), fx.Node):
         return False
-    source, result = compat.value_of(node.args[0]), compat.value_of(node)
+    source, result = compat.value_of(subject(node)), compat.value_of(node)
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     return (
         isinstance(result, Tensor)
@@ -101,12 +64,11 @@ def is_copy(node: fx.Node) -> bool:
 def is_elementwise(node: fx.Node, scores: Collection[fx.Node]) -> bool:
     """Whether a node that uses some of `scores` can be computed for each score alone, and changes nothing else."""
     if is_copy(node):
-        return node.args[0] in scores
-    result = compat.value_of(node)
+        return subject(node) in scores
     shape = next(compat.value_of(each).shape for each in node.all_input_nodes if each in scores)
-    keeps_shape = isinstance(result, Tensor) and result.shape == shape and not result.is_complex()
-    changes_others = "out" in node.kwargs or (
-        writes_in_place(node) and argument(node, 0, "input") not in scores
+    keeps_shape = has_shape(node, shape) and not compat.value_of(node).is_complex()
+    changes_others = node.kwargs.get("out") is not None or (
+        writes_in_place(node) and subject(node) not in scores
     )
     is_reduction = name_of(node) in ("max", "min") and len(node.all_input_nodes) < 2
     return name_of(node) in _ELEMENTWISE.split() and keeps_shape and not changes_others and not is_reduction

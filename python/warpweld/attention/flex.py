@@ -9,20 +9,47 @@ import torch
 from torch import Tensor, fx
 
 from warpweld import compat
+from warpweld.attention.checkpoints import standing_for
 from warpweld.attention.elementwise import is_elementwise
 from warpweld.attention.function import Blocks, Variant, attend, can_fuse, excuse
 from warpweld.attention.operators import memory_order
 from warpweld.attention.repeated_heads import read_as_groups
+from warpweld.attention.spelling import name_of
+from warpweld.compat import pytree
 from warpweld.lowering.table import EXCUSES
 from warpweld.trace import Step
 
 _BLOCK_UNIT = 64  # The rows of a warpgroup.
 _WHOLE_PROBLEM = 2**30  # The size of the one block that stands for no mask.
+_BINARY = """add sub rsub mul div truediv true_divide floordiv floor_divide mod remainder fmod pow
+    lt le gt ge eq ne and or xor"""
+_ZEROS = {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}
+
+
+class _Formula(fx.Interpreter):
+    """Runs a `score_mod` or a `mask_mod` under `vmap`, which casts a number to the dtype of its result and fails if
+    that number is symbolic."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        given = self.fetch_args_kwargs_from_env(node)
+        tensor = next((x for x in pytree.tree_leaves(given) if isinstance(x, Tensor)), None)
+        if name_of(node) not in _BINARY.split() or tensor is None:
+            return super().run_node(node)
+
+        def as_tensor(number: Any) -> Tensor:
+            dtype = torch.result_type(tensor, _ZEROS[type(number)])
+            return torch.scalar_tensor(number, dtype=dtype, device=tensor.device)
+
+        args, kwargs = given
+        operands = {name: x for name, x in kwargs.items() if name != "alpha"}
+        args, operands = pytree.tree_map_only(compat.SYMBOLIC_NUMBERS, as_tensor, (args, operands))
+        return getattr(self, node.op)(node.target, args, kwargs | operands)
 
 
 def _over_positions(
-    function: Callable[..., Tensor], products: Tensor, scores: Sequence[Tensor], captures: Sequence[Any]
+    formula: fx.GraphModule, products: Tensor, scores: Sequence[Tensor], captures: Sequence[Any]
 ) -> Tensor:
+    function: Callable[..., Tensor] = _Formula(formula).run
     for axis in reversed(range(4)):
         positions = (0 if each == axis else None for each in range(4))
         function = torch.vmap(function, in_dims=(*[0] * len(scores), *positions, *[None] * len(captures)))
@@ -64,7 +91,7 @@ def flex_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    score_mod: Callable[..., Tensor],
+    score_mod: fx.GraphModule,
     block_mask: Sequence[Any],
     scale: float,
     options: Any,
@@ -85,7 +112,9 @@ def flex_attention(
         change, [*score_captures, *mask_captures], mask, blocks=_blocks(block_mask, q, k), is_formula=True
     )
     k, v = (x.expand(q.shape[0], *x.shape[1:]) for x in (k, v))
-    out, log_sum_exp = attend(q.to(dtype), k.to(dtype), v.to(dtype), variant, memory_order(q))
+    call = q, k, v, score_mod, block_mask, scale, options, score_captures, mask_captures
+    with standing_for(lambda *operands: [(compat.FLEX_OPERATORS[0], call)]):
+        out, log_sum_exp = attend(q.to(dtype), k.to(dtype), v.to(dtype), variant, memory_order(q))
     return out, log_sum_exp / math.log(2), None
 
 
@@ -109,10 +138,14 @@ def _can_fuse(module: fx.GraphModule, node: fx.Node) -> bool:
     )
     lacks_lists = out.requires_grad and arguments[4][6] is None  # PyTorch has an error for that.
     is_elementwise = _is_elementwise(module.get_submodule(arguments[3].target))
-    if not is_elementwise or wants_maxima or lacks_lists:
+    if not is_elementwise or wants_maxima or lacks_lists or node.kwargs:
         return False
     captures = [compat.value_of(each) for each in node.all_input_nodes]
-    return can_fuse(q, k, v, captures, out.dtype, out.requires_grad)
+    if not can_fuse(q, k, v, captures, out.dtype, out.requires_grad):
+        return False
+    # Eager multiplies in float32, so keys lose nothing there that the queries' dtype cannot hold.
+    keeps_keys = k.dtype in (q.dtype, out.dtype) or k.dtype.itemsize == 1
+    return bool(keeps_keys and k.shape[1] == v.shape[1] and v.shape[0] in (1, q.shape[0]))
 
 
 def _excuse(step: Step) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from warpweld import _core, compat
+from warpweld.attention import in_aten
 from warpweld.attention.in_aten import DROPOUT_STEPS, Settings
 from warpweld.attention.operators import memory_order
 from warpweld.lowering.own_operators import ops
@@ -66,13 +67,28 @@ def _refusal(
     return _core.attention_refusal(runtime(), target, CORE_DTYPES[dtype], head_size, value_size, trains)
 
 
+def are_plain(*values: Any) -> bool:
+    """Whether kernels can read these tensors and numbers. It is safe to ask about the sizes of those that they can."""
+
+    def is_plain(x: Any) -> bool:
+        if not isinstance(x, Tensor):
+            return not compat.depends_on_data(x)
+        if compat.is_transformed(x) or x.is_nested or x.layout != torch.strided or x.dtype not in CORE_DTYPES:
+            return False
+        return not any(map(compat.depends_on_data, (*x.shape, *x.stride())))
+
+    return all(map(is_plain, values))
+
+
 def can_fuse(
     q: Tensor, k: Tensor, v: Tensor, captures: Sequence[Any], dtype: torch.dtype, trains: bool
 ) -> bool:
     """Whether there are kernels for these operands, once they are cast to `dtype`. Fixes the sizes of heads."""
-    if any(map(compat.is_transformed, (q, k, v, *captures))) or dtype.itemsize != 2:
+    if dtype.itemsize != 2 or not are_plain(q, k, v, *captures):
         return False
-    if any(x.is_nested or x.layout != torch.strided or x.ndim < 2 or x.numel() == 0 for x in (q, k, v)):
+    if any(x.ndim < 2 or x.numel() == 0 for x in (q, k, v)):
+        return False
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         return False
     return _refusal(q.device, dtype, int(q.shape[-1]), int(v.shape[-1]), trains) is None
 
@@ -108,13 +124,14 @@ def _capture_gradients(
     variant: Variant, q: Tensor, k: Tensor, captures: Sequence[Any], wanted: Sequence[bool], of_scores: Tensor
 ) -> list[Any]:
     """The products are computed for real here, and dropped again unless a gradient depends on them."""
-    products = (q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT).float()
+    products = in_aten.products(q, k)
     with torch.enable_grad():
         leaves = [
             x.detach().requires_grad_() if is_wanted else x
             for x, is_wanted in zip(captures, wanted, strict=True)
         ]
-        score, _ = _problem(variant, products, leaves)
+        score, visible = _problem(variant, products, leaves)
+        score = score if visible is None else torch.where(visible, score, -math.inf)
     chosen = [x for x, is_wanted in zip(leaves, wanted, strict=True) if is_wanted]
     gradients = iter(
         torch.autograd.grad(score, chosen, of_scores.float(), allow_unused=True)
@@ -206,7 +223,8 @@ def attend_like(
     """For operands of any rank whose leading axes broadcast. The result has the shape and layout of `expected`."""
     *leading, queries, _ = expected.shape
     *outer, heads = [1, 1, *leading][-max(2, len(leading)) :]
-    key_heads = max(x.shape[-3] if x.ndim > 2 else 1 for x in (k, v))
+    fewer, more = sorted(x.shape[-3] if x.ndim > 2 else 1 for x in (k, v))
+    key_heads = more if more % fewer == 0 else heads  # The kernels take as many heads of keys as of values.
 
     def with_four_axes(x: Tensor, heads: int) -> Tensor:
         if x.ndim > 2 and x.shape[-3] not in (1, heads):

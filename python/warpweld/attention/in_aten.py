@@ -106,7 +106,7 @@ def backward(
     of_weights = of_out @ _for_each_head(v, q).mT * factors
     common = (weights * of_weights).sum(3) - (0 if of_log_sum_exp is None else of_log_sum_exp)
     of_scores = weights * (of_weights - common[..., None])
-    of_products = of_scores * slope.masked_fill(score == -math.inf, 0)
+    of_products = (of_scores * slope).masked_fill((score == -math.inf) | (slope == 0), 0)
     of_k, of_v = (
         each.unflatten(1, (k.shape[1], -1)).sum(2)
         for each in (of_products.mT @ q.float(), (weights * factors).mT @ of_out)

@@ -7,7 +7,9 @@ from typing import Any
 from torch import fx
 
 from warpweld import compat
-from warpweld.attention.elementwise import argument, is_copy, name_of, only_computes
+from warpweld.attention.elementwise import is_copy, only_computes
+from warpweld.attention.function import are_plain
+from warpweld.attention.spelling import arguments, has_shape, name_of
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,13 @@ def _merges_expansion(node: fx.Node, axis: int) -> bool:
     expansion: Any = node.args[0]
     if name_of(node) not in ("reshape", "flatten") or name_of(expansion) != "expand":
         return False
-    small, wide, merged = (
-        tuple(compat.value_of(each).shape) for each in (expansion.args[0], expansion, node)
-    )
-    if len(wide) != len(merged) + 1:
+    wide = compat.value_of(expansion).shape
+    if len(wide) != compat.value_of(node).ndim + 1:
         return False
     before, (heads, copies), after = wide[:axis], wide[axis : axis + 2], wide[axis + 2 :]
-    return bool(small == (*before, heads, 1, *after) and merged == (*before, heads * copies, *after))
+    return has_shape(expansion.args[0], (*before, heads, 1, *after)) and has_shape(
+        node, (*before, heads * copies, *after)
+    )
 
 
 def _find_repeat(node: Any) -> _Repeat | None:
@@ -60,8 +62,9 @@ def _find_repeat(node: Any) -> _Repeat | None:
             source: Any = operand.args[0]
             return _Repeat(source, axis + 1, path, compat.value_of(source).shape[axis])
         if name_of(node) == "repeat_interleave":
-            is_even = isinstance(argument(node, 1, "repeats"), int)
-            is_along_heads = argument(node, 2, "dim") in (axis, axis - rank)
+            given = arguments(node, "input repeats dim", "output_size") or {}
+            is_even = isinstance(given.get("repeats"), int)
+            is_along_heads = given.get("dim") in (axis, axis - rank)
             heads = compat.value_of(operand).shape[axis] if is_even and is_along_heads else None
             return None if heads is None else _Repeat(operand, None, path, heads)
         axis, node = _axis_before(node, axis), operand
@@ -75,7 +78,7 @@ def _call(node: fx.Node, method: str, *arguments: Any) -> fx.Node:
 
 
 def _is_undisturbed(repeat: _Repeat, attention: fx.Node) -> bool:
-    node = repeat.path[0]
+    node: Any = repeat.path[0] if repeat.spare_axis is None else repeat.path[0].args[0]
     while node is not attention and only_computes(node):
         node = node.next
     return node is attention
@@ -91,23 +94,24 @@ def _without_repeat(repeat: _Repeat) -> fx.Node:
 
 def has_repeated_keys(node: fx.Node) -> bool:
     """Whether it is a call of scaled_dot_product_attention that has."""
-    is_attention = name_of(node) == "scaled_dot_product_attention" and len(node.args) >= 3
-    return is_attention and _find_repeat(node.args[1]) is not None
+    if name_of(node) != "scaled_dot_product_attention" or len(node.args) < 3:
+        return False
+    return are_plain(compat.value_of(node)) and _find_repeat(node.args[1]) is not None
 
 
 def read_as_groups(attention: fx.Node) -> bool:
     """Takes the repetition out of a call whose first arguments are queries, keys and values."""
-    arguments: Any = attention.args
-    q, k, v = map(compat.value_of, arguments[:3])
+    given: Any = attention.args
+    q, k, v = map(compat.value_of, given[:3])
     if min(x.ndim for x in (q, k, v)) < 3 or not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         return False
-    keys, values = map(_find_repeat, arguments[1:3])
+    keys, values = map(_find_repeat, given[1:3])
     if keys is None or values is None or keys.heads != values.heads:
         return False
     if not _is_undisturbed(keys, attention) or not _is_undisturbed(values, attention):
         return False
     with attention.graph.inserting_before(attention):
-        attention.args = (arguments[0], _without_repeat(keys), _without_repeat(values), *arguments[3:])
+        attention.args = (given[0], _without_repeat(keys), _without_repeat(values), *given[3:])
     return True
 
 

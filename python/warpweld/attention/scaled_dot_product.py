@@ -1,19 +1,52 @@
 """`torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from warpweld import compat
+from warpweld.attention.checkpoints import Call, standing_for
 from warpweld.attention.function import attend_like, can_fuse, excuse, is_trained
 from warpweld.attention.operators import memory_order
 from warpweld.attention.repeated_heads import keep_layout, read_as_groups
 from warpweld.lowering.table import EXCUSES, aten, composite
 from warpweld.trace import Step
 
-_KERNELS_OF_ATEN = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention"
+_KERNELS_OF_ATEN = [
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention", "cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
+]
+
+
+def _may_be_fused() -> bool:
+    """People who allow only the math back end want its float32 weights."""
+    cuda: Any = torch.backends.cuda
+    return bool(cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+
+
+@contextmanager
+def _allowing_math() -> Iterator[None]:
+    """`fuse` makes groups of heads that the program repeated, and the chosen back ends may take none."""
+    cuda: Any = torch.backends.cuda
+    was_allowed = cuda.math_sdp_enabled()
+    cuda.enable_math_sdp(True)
+    try:
+        yield
+    finally:
+        cuda.enable_math_sdp(was_allowed)
+
+
+def _calls_of_aten(q: Tensor, k: Tensor, v: Tensor, scores: Tensor) -> list[Call]:
+    return [(getattr(aten, kernel).default, (q, k, v)) for kernel in _KERNELS_OF_ATEN]
+
+
+def _as_bias(visible: Tensor, like: Tensor) -> Tensor:
+    """This function's masks are added to the scores, so a NaN that they hide may spread."""
+    return torch.where(visible, like.new_zeros(()), -math.inf)
 
 
 def _as_products(
@@ -23,7 +56,7 @@ def _as_products(
     op = aten.scaled_dot_product_attention.default
     expected = compat.untraced_composite(op, query, key, value, mask, *rest, **settings)
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), -math.inf)
+        mask = _as_bias(mask, query)
     result, _ = aten._scaled_dot_product_attention_math(query, key, value, mask, *rest, **settings)
     return query.new_empty_strided(expected.shape, expected.stride()).copy_(result)
 
@@ -53,13 +86,16 @@ def scaled_dot_product_attention(
         return _as_products(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    if not 0 <= dropout_p < 1 or not can_fuse(query, key, value, [attn_mask], query.dtype, trains):
+    if not _may_be_fused() or not 0 <= dropout_p < 1:
+        return NotImplemented
+    if not can_fuse(query, key, value, [attn_mask], query.dtype, trains):
         return NotImplemented
     # Eager checks the arguments, and the rest of the program counts on the layout that it gives.
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    expected = compat.untraced_composite(
-        aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
-    )
+    with _allowing_math() if enable_gqa else nullcontext():
+        expected = compat.untraced_composite(
+            aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
+        )
     is_writable = not _is_saved(expected)
     if query.device.type == "meta" and expected.shape[:-1] == query.shape[:-1]:
         # These stand in for tensors on a GPU, where eager follows the queries.
@@ -69,15 +105,16 @@ def scaled_dot_product_attention(
     def change(products: Tensor, mask: Tensor | None) -> Tensor:
         score = products * factor
         if mask is not None:
-            score = torch.where(mask, score, -math.inf) if mask.dtype == torch.bool else score + mask
+            score = score + (_as_bias(mask, score) if mask.dtype == torch.bool else mask)
         if is_causal:
             queries, keys = (torch.arange(size, device=products.device) for size in products.shape[-2:])
-            score = torch.where(keys <= queries[:, None], score, -math.inf)
+            score = score + _as_bias(keys <= queries[:, None], score)
         return score
 
-    return attend_like(
-        expected, query, key, value, change, [attn_mask], dropout=dropout_p, is_writable=is_writable
-    )
+    with standing_for(_calls_of_aten):
+        return attend_like(
+            expected, query, key, value, change, [attn_mask], dropout=dropout_p, is_writable=is_writable
+        )
 
 
 def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -100,6 +137,6 @@ def _excuse(step: Step) -> str:
     return excuse(q, v, "attention is fused where the program calls scaled_dot_product_attention")
 
 
-for _kernel in _KERNELS_OF_ATEN.split():
+for _kernel in _KERNELS_OF_ATEN:
     for _suffix in ("", "_backward"):
-        EXCUSES[getattr(aten, f"_scaled_dot_product_{_kernel}{_suffix}").default] = _excuse
+        EXCUSES[getattr(aten, _kernel + _suffix).default] = _excuse

@@ -57,8 +57,9 @@ def _trace(model: nn.Module, inputs: Sequence[Any]) -> _Traced:
         return lambda *unused: tuple(map(_Result, range(count)))
 
     torch.compiler.reset()
-    # Attention that stays with ATen must not be traced as its operator for CPUs.
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+    # Attention that is not fused must be traced as products and a softmax. With MATH alone, none would be fused.
+    backends = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]
+    with torch.no_grad(), sdpa_kernel(backends, set_priority=True):
         try:
             returned = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(*inputs)
         except compat.GraphBreak as error:

@@ -19,6 +19,7 @@ import sympy
 import torch
 import torch._decomp
 import torch._dynamo
+import torch.utils.checkpoint
 from torch import fx
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
@@ -35,11 +36,12 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
+    guard_or_false,
     statically_known_true,
 )
 from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as sympy_functions
 
 __all__ = [
@@ -116,6 +118,11 @@ def depends_on_data(number: Any) -> bool:
 def is_ragged(value: Any) -> bool:
     """Whether it is the size of a jagged tensor's ragged axis, which names its offsets and is no number."""
     return isinstance(value, torch.SymInt) and value.node.is_nested_int()
+
+
+def surely(condition: Any) -> bool:
+    """Adds a guard, as `bool` does, but is False where that would be an error since it depends on data."""
+    return guard_or_false(condition)
 
 
 def is_symbolic(value: Any) -> bool:
@@ -285,6 +292,24 @@ def is_transformed(value: Any) -> bool:
         value
     )
     return is_wrapped or torch._C._are_functorch_transforms_active() or is_in_forward_mode()
+
+
+def transforms_entered(target: Any) -> int:
+    """1 for the call with which Dynamo's graphs enter a function transform or forward mode, and -1 where they leave."""
+    name = getattr(target, "__name__", "")
+    enters = name.endswith(("_increment_nesting", "_enter_dual_level"))
+    return enters - name.endswith(("_decrement_nesting", "_exit_dual_level"))
+
+
+@contextmanager
+def wrapping_checkpoint_policies(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Those of the selective checkpoints that are in force."""
+    modes: list[Any] = _get_current_dispatch_mode_stack()
+    with ExitStack() as stack:
+        for mode in modes:
+            if isinstance(mode, torch.utils.checkpoint._CachingTorchDispatchMode):
+                stack.enter_context(mock.patch.object(mode, "policy_fn", wrap(mode.policy_fn)))
+        yield
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -88,6 +88,13 @@ def is_foreign(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator)
 
 
+def cacheable(function: Callable[..., Any]) -> Any:
+    """Lets a graph that calls this function of warpweld's into the cache, whose key has a digest of its source."""
+    config: Any = torch._inductor.config
+    marked = config.unsafe_marked_cacheable_functions | {f"{function.__module__}.{function.__name__}": ""}
+    return config.patch(unsafe_marked_cacheable_functions=marked)
+
+
 def is_changing_float(node: fx.Node) -> bool:
     """Tracing may fix such a number's value and guard on it. The cache keeps neither the value nor the guard."""
     return node.target == "item" and isinstance(node.meta.get("example_value"), torch.SymFloat)

@@ -213,8 +213,11 @@ class WgmmaBackward {
       }
       if constexpr (C.stores_score_gradient) store_score_gradient(gradients.second, problem, patch, s);
       if constexpr (C.changes_scores) {
+        // A score that is hidden, or replaced by a constant, has no slope.
 #pragma unroll
-        for (int i = 0; i < count; ++i) s[i] *= slopes[i];
+        for (int i = 0; i < count; ++i) s[i] = slopes[i] == 0 ? 0 : s[i] * slopes[i];
+      } else if constexpr (C.masks_replace) {
+        if (step.masked || may_hide || C.bias_replaces) clear_hidden(s, problem, rules, patch, bias);
       }
       to_operand<T>(score_gradients, s);
       pin(score_gradients);

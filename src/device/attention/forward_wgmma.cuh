@@ -22,7 +22,8 @@ class WgmmaForward {
 
   // A narrow V leaves columns that its copies never write. Filled with ones, they make P V yield the sums of
   // the rows too.
-  static constexpr bool sums_by_product = C.value_size < 64 && !C.has_dropout();
+  static constexpr bool sums_by_product = C.sums_by_product;
+  static_assert(!sums_by_product || (C.value_size < 64 && !C.has_dropout()));
   static constexpr int o_columns = sums_by_product ? C.value_size + 8 : C.value_size;
 
   static constexpr int q_bytes = QTile::bytes(C.head_size);

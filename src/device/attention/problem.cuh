@@ -33,9 +33,12 @@ struct Config {
   bool has_summary = false;                        // Problem::summary is given.
   bool has_bias = false;                           // A tensor is added to the changed scores.
   bool bias_is_one_row = false;                    // All queries share it.
+  bool bias_replaces = false;  // Where it is minus infinity, so is the score, even if it was NaN.
+  bool masks_replace = false;  // The scores that they hide get no gradient, even in a row of NaNs.
   bool has_block_lists = false;
   int dropped_of_65536 = 0;
   bool splits_columns = false;
+  bool sums_by_product = false;  // The forward pass by wgmma totals the weights after it has rounded them.
   bool stores_score_gradient = false;
 
   __device__ constexpr bool has_dropout() const { return dropped_of_65536 != 0; }

@@ -85,6 +85,7 @@ __device__ __forceinline__ void make_scores(float (&s)[Count], float (&slopes)[C
       if (i % 8 == 0) bias.load(pairs, 2 * i);
       const float added = MatrixElement<Element<C>>::unpack(pairs[i % 8 / 2], i % 2);
       s[i] = C.changes_scores ? s[i] + added : fmaf(s[i], problem.scale, added);
+      if (C.bias_replaces && added == -infinity<float>()) hide(i);
     }
     if constexpr (Masked) {
       // Each bound is found once for a row, and compared with a constant.
@@ -116,6 +117,23 @@ __device__ __forceinline__ void make_scores(float (&s)[Count], bool masked, cons
     make_scores<C, true>(s, unused, problem, rules, patch, bias, may_hide);
   else
     make_scores<C, false>(s, unused, problem, rules, patch, bias, false);
+}
+
+// A hidden score has weight 0, and so has its gradient unless a factor of that is NaN or infinite. This is
+// rare enough to ask the masks again.
+template <Config C, class R, int Count>
+__device__ __forceinline__ void clear_hidden(float (&gradients)[Count], const Problem& problem,
+                                             const R& rules, const Patch& patch, const BiasTile<C>& bias) {
+  float sums[4] = {gradients[0], gradients[1], gradients[2], gradients[3]};
+#pragma unroll
+  for (int i = 4; i < Count; ++i) sums[i % 4] += gradients[i];
+  const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  if (!__any_sync(~0u, sum != sum)) return;
+
+  float scores[Count] = {}, unused[Count];
+  make_scores<C, true>(scores, unused, problem, rules, patch, bias, true);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) gradients[i] = scores[i] == -infinity<float>() ? 0 : gradients[i];
 }
 
 // Stands in for an index that is out of range, and notes the fault. An assertion here would be a call, for

@@ -34,6 +34,14 @@ std::pair<std::optional<Expr>, std::optional<Expr>> band_of(const Work& work) {
   return work.rows_are_keys() ? std::pair(latest, earliest) : std::pair(earliest, latest);
 }
 
+// The totals then have only the precision of the weights. That suits the result, which has the same weights,
+// but not the log-sum-exp, which FlexAttention lets its caller see.
+bool sums_by_product(const Work& work, const Tiling& tiling) {
+  const bool shows_totals = work.op.is_formula && work.results.contains(Result::LogSumExp);
+  return work.pass == Pass::Forward && tiling.uses_wgmma && work.value_size() < panel_columns &&
+         !has_dropout(work.op) && !shows_totals;
+}
+
 Fields sizes_of(KernelBuilder& b, const Work& work, const Tiling& tiling) {
   Fields fields;
   int axis = 0;
@@ -69,9 +77,12 @@ std::string Arguments::config() {
       .flag("has_summary", work_.summary.has_value())
       .flag("has_bias", work_.bias.has_value())
       .flag("bias_is_one_row", work_.bias_is_one_row())
+      .flag("bias_replaces", work_.scores.bias_replaces)
+      .flag("masks_replace", work_.scores.replaces && work_.pass != Pass::Forward)
       .flag("has_block_lists", has_block_lists(work_.op))
       .set("dropped_of_65536", work_.op.dropped_of_65536)
       .flag("splits_columns", tiling_.splits > 1)
+      .flag("sums_by_product", sums_by_product(work_, tiling_))
       .flag("stores_score_gradient", work_.results.contains(Result::OfScores));
   return b_.variable("config", "constexpr attention::Config", fields.value()).expression().text;
 }
@@ -146,13 +157,11 @@ Value Arguments::source(std::string_view hint, const Placement& tensor, int box_
 Value Arguments::mapped_sources() {
   const int queries = work_.rows_are_keys() ? tiling_.columns : tiling_.rows;
   const int keys = work_.rows_are_keys() ? tiling_.rows : tiling_.columns;
-  const bool sums_by_product =
-      work_.pass == Pass::Forward && work_.value_size() < panel_columns && !has_dropout(work_.op);
   Fields fields;
   fields.set("q", source("q", operand(Attention::Query), queries))
       .set("k", source("k", operand(Attention::Key), keys))
       .set("v", source("v", operand(Attention::Value), keys,
-                       sums_by_product ? work_.value_size() : panel_columns));
+                       sums_by_product(work_, tiling_) ? work_.value_size() : panel_columns));
   if (work_.bias) fields.set("bias", source("bias", *work_.bias, work_.bias_is_one_row() ? 1 : queries));
   if (work_.pass != Pass::Forward)
     fields.set("d_out", source("d_out", operand(Attention::OutGradient), queries));

@@ -19,7 +19,9 @@ class Analysis {
     const std::vector<TermId> copies = fold_positions(terms.segment, builder_, facts);
     rules_.products = copies[index_of(terms.products)];
     if (terms.slope) rules_.slope = copies[index_of(*terms.slope)];
-    require(copies[index_of(terms.visible)]);
+    const TermId visible = copies[index_of(terms.visible)];
+    rules_.replaces = number(visible) != 1.0;
+    require(visible);
     core_ = peel(copies[index_of(terms.score)]);
   }
 
@@ -71,12 +73,18 @@ class Analysis {
 
   // Masks and additions come off the outside of the score.
   TermId peel(TermId score) {
-    if (const std::optional<TermId> unmasked = peel_mask(score)) return peel(*unmasked);
+    if (const std::optional<TermId> unmasked = peel_mask(score)) {
+      rules_.replaces = true;
+      return peel(*unmasked);
+    }
     const auto terms = operands_of(score, ScalarOp::Add);
     if (!terms || needs_products(terms->front()) == needs_products(terms->back())) return score;
     const bool bias_is_first = needs_products(terms->back());
     TermId bias = bias_is_first ? terms->front() : terms->back();
-    while (const std::optional<TermId> unmasked = peel_mask(bias)) bias = *unmasked;
+    while (const std::optional<TermId> unmasked = peel_mask(bias)) {
+      bias = *unmasked;
+      replaces_bias_ |= !number(bias);
+    }
     if (number(bias) != 0.0) biases_.push_back(bias);
     return peel(bias_is_first ? terms->back() : terms->front());
   }
@@ -171,9 +179,11 @@ class Analysis {
     }
     const auto tabular = std::ranges::stable_partition(
         conditions_, [&](TermId id) { return op_.is_formula || !is_tabular(id); });
-    if (const std::optional<TermId> mask = all_of({tabular.begin(), tabular.end()}))
+    if (const std::optional<TermId> mask = all_of({tabular.begin(), tabular.end()})) {
       rules_.bias = apply(ScalarOp::Where, DType::Float32,
                           {*mask, rules_.bias.value_or(constant(0)), constant(minus_infinity)});
+      rules_.bias_replaces = rules_.replaces || replaces_bias_;
+    }
     conditions_.erase(tabular.begin(), tabular.end());
   }
 
@@ -195,6 +205,7 @@ class Analysis {
   ScoreRules rules_{};
   TermId core_{};
   std::vector<TermId> biases_, conditions_;
+  bool replaces_bias_ = false;  // A mask hides part of a bias, which may be NaN there.
 };
 
 }  // namespace

@@ -31,6 +31,11 @@ struct ScoreRules {
   std::optional<Expr> earliest, latest;  // Bounds on key - query.
   std::optional<TermId> visible;
 
+  // A mask either replaces a score, so that not even a NaN in it shows, or adds minus infinity. The kernels
+  // may do the first for the second, but spend nothing on it.
+  bool replaces = false;
+  bool bias_replaces = false;  // Where it is minus infinity.
+
   bool has_band() const { return earliest || latest; }
   bool keeps_products() const { return !change && !bias; }
   std::vector<TermId> inlined() const;  // All that the kernel computes itself.

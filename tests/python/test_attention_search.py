@@ -1,0 +1,14 @@
+"""Random spellings of attention against eager. A failure prints the program. hunt.py runs thousands."""
+
+import pytest
+
+from random_attention import SPELLINGS, judge
+
+
+@pytest.mark.filterwarnings("ignore:return_lse is deprecated")
+@pytest.mark.parametrize(
+    "problem", [n if n in (1, 3, 6, 8) else pytest.param(n, marks=pytest.mark.thorough) for n in range(24)]
+)
+def test_random_spellings_give_eagers_results(device, problem):
+    verdicts = [judge(problem * SPELLINGS + n, device) for n in range(3)]
+    assert not [failure for _, failures in verdicts for failure in failures]
