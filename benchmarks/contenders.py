@@ -20,6 +20,7 @@ COMPILERS: dict[str, dict[str, Any]] = {
     "inductor-tuned": {"mode": "max-autotune-no-cudagraphs"},
     "warpweld": {"backend": "warpweld"},
     "warpweld-tuned": {"backend": "warpweld", "options": {"autotune": True}},
+    "warpweld-generated": {"backend": "warpweld", "options": {"matmul": "generated"}},
     "warpweld-debug": {"backend": "warpweld", "options": {"debug": True}},
     "warpweld-dynamic": {"backend": "warpweld", "dynamic": True},
 }

@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks import programs as p
 from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTION
 from benchmarks.irregular import IRREGULAR
+from benchmarks.products import PRODUCT_SHAPES, PRODUCTS
 from benchmarks.workload import Function, Tensors, Workload, affine
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -175,6 +176,8 @@ SUITES = {
     "more_attention": MORE_ATTENTION,
     "model_attention": MODEL_ATTENTION,
     "flex": FLEX,
+    "products": PRODUCTS,
+    "product_shapes": PRODUCT_SHAPES,
     "huge": HUGE,
     "resnet": RESNET,
     "resnet_nhwc": RESNET_NHWC,

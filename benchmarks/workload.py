@@ -48,13 +48,14 @@ class Workload:
     fn: Function
     inputs: Callable[[Tensors], tuple[Tensor, ...]]
     passes: float = 0  # The least memory traffic, in multiples of the first input's size.
-    flops: float = 0  # For attention. A causal mask halves the count.
+    flops: float = 0  # For attention and products. A causal mask halves the count.
     train: bool = False  # Forward and backward together.
     exact: bool = False  # The result must equal eager's.
     random: bool = False  # Results differ from eager's, so only their norms are compared.
     sampled: bool = True  # Inductor takes seconds for each point of a sweep, so it gets only these.
 
     about: str = ""  # Printed beside its figures.
+    frozen: tuple[int, ...] = ()  # Arguments that get no gradient.
 
     def least_bytes(self) -> float:
         return self.passes * self.inputs(Tensors("meta"))[0].nbytes
@@ -62,7 +63,8 @@ class Workload:
     def arguments(self, new: Tensors, seed: int = 0, widen: bool = False) -> list[Tensor]:
         torch.manual_seed(seed)
         args = [a.float() if widen and a.is_floating_point() else a for a in self.inputs(new)]
-        return [a.requires_grad_(self.train and a.is_floating_point()) for a in args]
+        learns = [self.train and a.is_floating_point() and i not in self.frozen for i, a in enumerate(args)]
+        return list(map(Tensor.requires_grad_, args, learns))
 
 
 def make_step(fn: Function, args: Sequence[Tensor]) -> Step:

@@ -15,6 +15,7 @@ _MODES = {
     "max-autotune": ("autotune", "cudagraphs"),
     "max-autotune-no-cudagraphs": ("autotune",),
 }
+_MATMUL_MODES = ("auto", "generated", "library")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +39,21 @@ class Options:
     strict: bool = False
     overrides: Overrides = dataclasses.field(default_factory=lambda: overrides_in_force.get() or Overrides())
     cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
+    matmul: str = "auto"
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         if mode is not None and mode not in _MODES:
             raise UserError(f"unknown mode {mode!r}. The modes are {', '.join(_MODES)}.")
-        known = [field.name for field in dataclasses.fields(Options) if field.type in ("bool", "bool | None")]
+        known = sorted(field.name for field in dataclasses.fields(Options) if field.name != "overrides")
         chosen: dict[str, Any] = dict.fromkeys(_MODES[mode or "default"], True)
         for name, value in (options or {}).items():
             if name not in known:
                 raise UserError(f"unknown option {name!r}. The options are {', '.join(known)}.")
-            if value not in (True, False):
-                raise UserError(f"the option {name!r} must be True or False, not {value!r}.")
-            chosen[name] = bool(value)
+            *others, last = allowed = _MATMUL_MODES if name == "matmul" else (True, False)
+            if value not in allowed:
+                raise UserError(
+                    f"the option {name!r} must be {', '.join(map(repr, others))} or {last!r}, not {value!r}."
+                )
+            chosen[name] = allowed[allowed.index(value)]
         return Options(**chosen)

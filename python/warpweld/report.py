@@ -1,5 +1,6 @@
 """What `warpweld.explain` returns."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,15 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class LibraryCall:
+    """A matrix product or a convolution that is left to cuBLAS or cuDNN."""
+
+    op: str
+    reason: str
+    location: str
+
+
+@dataclass(frozen=True)
 class Operator:
     """A node of the traced graph."""
 
@@ -42,7 +52,7 @@ class Operator:
     type: str
     location: str
     kernels: list[int]  # Those of the report that compute it.
-    in_aten: bool  # Whether it stays a call of PyTorch's.
+    in_aten: bool  # Whether it stays a call of PyTorch's, or of a library's.
 
 
 def _table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> str:
@@ -78,8 +88,9 @@ def _summary(operators: Sequence[str], most: int = 6) -> str:
 @dataclass(frozen=True)
 class Report:
     kernels: list[Kernel]
-    fallbacks: list[Fallback]  # Matrix products and convolutions are not listed.
+    fallbacks: list[Fallback]  # Without the library calls.
     operators: list[Operator] = field(repr=False)
+    library_calls: list[LibraryCall] = field(default_factory=list)
 
     def __str__(self) -> str:
         kernels = [
@@ -98,4 +109,8 @@ class Report:
         if self.fallbacks:
             fallbacks = [(each.op, each.reason, each.location) for each in self.fallbacks]
             tables.append(_table([("left to ATen", "because", "at"), *fallbacks]))
+        if self.library_calls:
+            calls = Counter((each.op, each.reason) for each in self.library_calls)
+            rows = [(op, str(count), reason) for (op, reason), count in calls.items()]
+            tables.append(_table([("left to a library", "calls", "because"), *rows], numeric=(1,)))
         return "\n\n".join(tables)

@@ -35,6 +35,7 @@ constexpr KnownDevice known_devices[] = {
     {"sm_100", "sm_100", 148, 2048, 32, 228 * kib, 126 * mib, 16, true,  false, true},   // B200
     {"sm_120", "sm_120", 170, 1536, 24, 100 * kib,  96 * mib,  8, true,  false, true},   // RTX 5090
     {"tiny",   "sm_90a",   4, 2048, 32,  33 * kib,  64 * kib,  4, true,  true,  true},
+    {"few",    "sm_90a",   4, 2048, 32, 228 * kib,  64 * kib,  4, true,  true,  true},
 };
 // clang-format on
 

@@ -211,12 +211,16 @@ nb::list Executable::run(std::span<PyObject* const> arguments, nb::handle owner,
 
 void bind_executable(nb::module_& module) {
   using namespace nb::literals;
+  nb::enum_<MatmulMode>(module, "MatmulMode")
+      .value("auto", MatmulMode::Auto)
+      .value("generated", MatmulMode::Generated)
+      .value("library", MatmulMode::Library);
   nb::class_<ProgramOptions>(module, "ProgramOptions")
       .def(
           "__init__",
           [](ProgramOptions* options, bool debug, bool autotune, const std::optional<std::string>& device,
              bool wide_offsets, std::optional<int> plan, const std::string& broken_scheduler,
-             std::optional<bool> cooperative) {
+             std::optional<bool> cooperative, MatmulMode matmul) {
             new (options)
                 ProgramOptions{.debug = debug,
                                .autotune = autotune,
@@ -224,10 +228,11 @@ void bind_executable(nb::module_& module) {
                                .force_wide_offsets = wide_offsets,
                                .plan = plan,
                                .broken_scheduler = broken_scheduler,
-                               .cooperative = cooperative};
+                               .cooperative = cooperative,
+                               .matmul = matmul};
           },
           "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(), "broken_scheduler"_a,
-          "cooperative"_a = nb::none());
+          "cooperative"_a = nb::none(), "matmul"_a = MatmulMode::Auto);
 
   nb::enum_<SymbolSource::Kind>(module, "SymbolKind")
       .value("number", SymbolSource::Kind::Number)

@@ -84,6 +84,7 @@ void bind_runtime(nb::module_& module) {
       .def("nvrtc_info", &Runtime::nvrtc_info)
       .def("driver_info", &Runtime::driver_info)
       .def("gpu_count", &Runtime::gpu_count)
+      .def("has_wgmma", [](Runtime& runtime, nb::handle place) { return device_at(runtime, place).has_wgmma; })
       .def_prop_ro("cache_directory",
                    [](const Runtime& runtime) { return runtime.settings().cache_directory; })
       .def("cache_usage", [](Runtime& runtime) { return runtime.disk_cache().usage(); })
@@ -94,8 +95,13 @@ void bind_runtime(nb::module_& module) {
       .def_ro("nvcc_flags", &ExportedProgram::nvcc_flags)
       .def_ro("external_calls", &ExportedProgram::external_calls);
 
+  nb::class_<LibraryCallReport>(module, "LibraryCallReport")
+      .def_ro("origins", &LibraryCallReport::origins)
+      .def_ro("reason", &LibraryCallReport::reason);
+
   nb::class_<ProgramReport>(module, "ProgramReport")
       .def_ro("external_calls", &ProgramReport::external_calls)
+      .def_ro("library_calls", &ProgramReport::library_calls)
       .def_prop_ro("kernels", [](const ProgramReport& report) {
         nb::list kernels;
         for (const KernelReport& kernel : report.kernels) kernels.append(describe(kernel));

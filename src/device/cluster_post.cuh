@@ -1,7 +1,7 @@
 // The blocks of a cluster write their results into each other's shared memory. See combine.cuh.
 #pragma once
 
-#include "async_copy.cuh"
+#include "cluster.cuh"
 #include "combine.cuh"
 
 namespace ww {
@@ -10,14 +10,8 @@ namespace ww {
 __device__ __forceinline__ void open_cluster(u64* barriers, int exchanges) {
   if (threadIdx.x == 0) {
     for (int k = 0; k < exchanges; ++k) barrier_init(barriers + k, 1);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void await_cluster() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  publish_barriers();
 }
 
 template <class State, int Slots, int Blocks>
@@ -49,12 +43,6 @@ struct ClusterPost {
   }
 
   __device__ __forceinline__ State get(int slot, int block) const { return inbox[block * Slots + slot]; }
-
-  static __device__ __forceinline__ u32 in_block(SharedAddress own, u32 block) {
-    u32 address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(own.bits), "r"(block));
-    return address;
-  }
 };
 
 }  // namespace ww

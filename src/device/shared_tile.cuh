@@ -40,6 +40,16 @@ __device__ __forceinline__ void store_shared(SharedAddress target, u32 x, u32 y,
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared(SharedAddress target, u32 word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(target.bits), "r"(word) : "memory");
+}
+
+__device__ __forceinline__ u32 load_shared(SharedAddress source) {
+  u32 word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(source.bits) : "memory");
+  return word;
+}
+
 __device__ __forceinline__ void store_shared(SharedAddress target, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target.bits), "f"(x), "f"(y) : "memory");
 }

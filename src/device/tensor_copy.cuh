@@ -19,13 +19,21 @@ __device__ __forceinline__ void prefetch(const TensorMap& map) {
 }
 
 // clang-format off
-// The two copies for a rank. Inline PTX numbers its operands, so those of the coordinates are spelled out.
-#define WW_TENSOR_COPIES(RANK, COORDINATES, PARAMETERS, ...)                                              \
+// The copies for a rank. Inline PTX numbers its operands, so those from the coordinates on are spelled out.
+#define WW_TENSOR_COPIES(RANK, COORDINATES, MASK, PARAMETERS, ...)                                        \
   __device__ __forceinline__ void tensor_load(SharedAddress target, const TensorMap& map, Barrier barrier, \
                                               WW_LIST PARAMETERS) {                                       \
     asm volatile("cp.async.bulk.tensor." RANK WW_OWN_SHARED ".global.mbarrier::complete_tx::bytes"        \
                  " [%0], [%1, {" COORDINATES "}], [%2];"                                                  \
                  :: "r"(target.bits), "l"(&map), "r"(barrier.address.bits), __VA_ARGS__ : "memory");      \
+  }                                                                                                       \
+  /* To the same place, and the same barrier, in each block of the cluster that has a bit in `blocks`. */  \
+  __device__ __forceinline__ void tensor_multicast(SharedAddress target, const TensorMap& map,            \
+                                                   Barrier barrier, u16 blocks, WW_LIST PARAMETERS) {     \
+    asm volatile("cp.async.bulk.tensor." RANK ".shared::cluster.global.mbarrier::complete_tx::bytes"      \
+                 ".multicast::cluster [%0], [%1, {" COORDINATES "}], [%2], " MASK ";"                     \
+                 :: "r"(target.bits), "l"(&map), "r"(barrier.address.bits), __VA_ARGS__, "h"(blocks)      \
+                 : "memory");                                                                             \
   }                                                                                                       \
   /* Joins this thread's current group of bulk stores. */                                                 \
   __device__ __forceinline__ void tensor_store(const TensorMap& map, SharedAddress source,                \
@@ -36,11 +44,12 @@ __device__ __forceinline__ void prefetch(const TensorMap& map) {
   }
 #define WW_LIST(...) __VA_ARGS__
 
-WW_TENSOR_COPIES("1d", "%3", (int x), "r"(x))
-WW_TENSOR_COPIES("2d", "%3, %4", (int x, int y), "r"(x), "r"(y))
-WW_TENSOR_COPIES("3d", "%3, %4, %5", (int x, int y, int z), "r"(x), "r"(y), "r"(z))
-WW_TENSOR_COPIES("4d", "%3, %4, %5, %6", (int x, int y, int z, int w), "r"(x), "r"(y), "r"(z), "r"(w))
-WW_TENSOR_COPIES("5d", "%3, %4, %5, %6, %7", (int x, int y, int z, int w, int v),
+WW_TENSOR_COPIES("1d", "%3", "%4", (int x), "r"(x))
+WW_TENSOR_COPIES("2d", "%3, %4", "%5", (int x, int y), "r"(x), "r"(y))
+WW_TENSOR_COPIES("3d", "%3, %4, %5", "%6", (int x, int y, int z), "r"(x), "r"(y), "r"(z))
+WW_TENSOR_COPIES("4d", "%3, %4, %5, %6", "%7", (int x, int y, int z, int w),
+                 "r"(x), "r"(y), "r"(z), "r"(w))
+WW_TENSOR_COPIES("5d", "%3, %4, %5, %6, %7", "%8", (int x, int y, int z, int w, int v),
                  "r"(x), "r"(y), "r"(z), "r"(w), "r"(v))
 // clang-format on
 

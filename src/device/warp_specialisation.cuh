@@ -2,6 +2,7 @@
 // multiply what is in them with wgmma.
 #pragma once
 
+#include "cluster.cuh"
 #include "warp.cuh"
 #include "wgmma.cuh"
 
@@ -13,8 +14,9 @@ __device__ __forceinline__ SharedAddress dynamic_shared_memory() {
       u32(uniform(SharedAddress(pipeline_shared).bits)));  // Or descriptors are built per lane.
 }
 
-// One thread's position in a ring of `Stages` buffers of `Bytes` each.
-template <int Stages, int Bytes>
+// One thread's position in a ring of `Stages` buffers of `Bytes` each. If the `Blocks` of a cluster multicast
+// into each other's, a stage is free once the consumers of all have released it.
+template <int Stages, int Bytes, int Blocks = 1>
 class Ring {
  public:
   static constexpr int bytes = Stages * Bytes, barrier_bytes = Stages * 16;
@@ -22,13 +24,16 @@ class Ring {
   __device__ __forceinline__ Ring(SharedAddress buffers, SharedAddress barriers)
       : buffers_(buffers), barriers_(barriers) {}
 
+  // All threads call this.
   __device__ __forceinline__ void initialise(u32 consumer_warps, u32 producer_warps = 1) const {
-    if (threadIdx.x != 0) return;
+    if (threadIdx.x == 0) {
 #pragma unroll
-    for (int stage = 0; stage < Stages; ++stage) {
-      barrier_init(Barrier(barriers_ + 16 * stage), producer_warps);
-      barrier_init(Barrier(barriers_ + 16 * stage + 8), consumer_warps);
+      for (int stage = 0; stage < Stages; ++stage) {
+        barrier_init(Barrier(barriers_ + 16 * stage), producer_warps);
+        barrier_init(Barrier(barriers_ + 16 * stage + 8), Blocks * consumer_warps);
+      }
     }
+    if constexpr (Blocks > 1) publish_barriers(), await_cluster();
   }
 
   __device__ __forceinline__ SharedAddress start() const { return buffers_; }
@@ -42,10 +47,17 @@ class Ring {
     if (Stages == 1 || ++stage_ == Stages) stage_ = 0, parity_ ^= 1;
   }
 
+  // Past stages that are other consumers'.
+  __device__ __forceinline__ void pass_over(u32 stages) {
+    stage_ += stages;
+    parity_ ^= stage_ / Stages % 2;
+    stage_ %= Stages;
+  }
+
   // The producer's turn: `copy(buffer, full)` starts copies of `bytes` in all.
   template <class Copy>
   __device__ __forceinline__ void fill(u32 bytes, Copy copy) {
-    barrier_wait(empty(), parity_ ^ 1);
+    await_release();
     if (elected()) {
       barrier_expect(full(), bytes);
       copy(buffer(), full());
@@ -56,17 +68,27 @@ class Ring {
   // The same for a warp that stores its share of the buffer itself.
   template <class Store>
   __device__ __forceinline__ void write(Store store) {
-    barrier_wait(empty(), parity_ ^ 1);
+    await_release();
     store(buffer());
     warp_proxy_fence();
     if (elected()) barrier_arrive(full());
     advance();
   }
 
+  // The producer's last act: a block's barriers must outlive the arrivals of the others' consumers.
+  __device__ __forceinline__ void outlive_peers() {
+#pragma unroll 1
+    for (int i = 0; Blocks > 1 && i < Stages; ++i) await_release(), advance();
+  }
+
   // A consumer's. One that has loaded from the stage itself calls warp_proxy_fence() before it releases it.
-  __device__ __forceinline__ void wait() const { barrier_wait(full(), parity_); }
+  __device__ __forceinline__ void wait() const { await(full(), parity_); }
   __device__ __forceinline__ static void release(Barrier empty) {
-    if (elected()) barrier_arrive(empty);
+    if constexpr (Blocks == 1) {
+      if (elected()) barrier_arrive(empty);
+    } else {
+      if (lane() < Blocks) barrier_arrive_in_block(empty, lane());
+    }
   }
   __device__ __forceinline__ void release() {
     release(empty());
@@ -78,6 +100,14 @@ class Ring {
   }
 
  private:
+  __device__ __forceinline__ static void await(Barrier barrier, u32 parity) {
+    if constexpr (Blocks == 1)
+      barrier_wait(barrier, parity);
+    else
+      barrier_wait_for_peers(barrier, parity);
+  }
+  __device__ __forceinline__ void await_release() const { await(empty(), parity_ ^ 1); }
+
   SharedAddress buffers_, barriers_;
   u32 stage_ = 0, parity_ = 0;
 };

@@ -94,7 +94,7 @@ std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<
     for (const BufferId buffer : task.writes) earliest = std::max(earliest, after_uses[index_of(buffer)]);
 
     const auto* loop = std::get_if<Loop>(&task.work);
-    if (loop != nullptr && bytes_allocated(loop->segment, buffers, facts) <= most_bytes_allocated_early) {
+    if (loop != nullptr && !loop->segment.multiplies() && bytes_allocated(loop->segment, buffers, facts) <= most_bytes_allocated_early) {
       std::vector<std::size_t>& candidates = batches_like[likeness_of(loop->segment, facts)];
       const auto first_possible = std::ranges::lower_bound(candidates, earliest);
       place = first_possible != candidates.end() ? *first_possible : candidates.emplace_back(place);

@@ -1,10 +1,12 @@
 // Chooses which loops to merge: those that save the most traffic first.
 #include <algorithm>
+#include <cmath>
 
 #include "fusion/merge.h"
 #include "fusion/ordered_dag.h"
 #include "fusion/tasks.h"
 #include "schedule/access.h"
+#include "schedule/matmul/cost.h"
 #include "schedule/schedulers.h"
 
 namespace warpweld {
@@ -13,12 +15,14 @@ namespace {
 // Each user of a buffer is tried with this many of the next, which keeps the work linear.
 constexpr std::size_t neighbours_tried = 6;
 
+constexpr double least_gain_microseconds = 0.1;
+
 class Fuser {
  public:
   Fuser(Tasks tasks, const Target& target)
       : tasks_(std::move(tasks)),
         facts_(target.facts),
-        target_{target.device, facts_, target.force_wide_offsets},
+        target_{target.device, facts_, target.force_wide_offsets, target.matmul},
         readers_(tasks_.buffers.size()),
         versions_(tasks_.list.size()) {
     for (int i = 0; i < std::ssize(tasks_.list); ++i) {
@@ -29,11 +33,13 @@ class Fuser {
   }
 
   std::vector<Task> run() && {
-    // A merge that would close a cycle may become possible once the loops on that cycle have merged.
-    for (bool progressed = true; progressed;) {
-      progressed = false;
-      for (const Candidate& candidate : find_candidates()) progressed |= try_to_merge(candidate);
-    }
+    // An elementwise loop is cheapest as an epilogue. A reduction becomes one only if no other loop wants it, since
+    // a GEMM cannot use its result again.
+    merge_all([](const Segment& a, const Segment& b) {
+      return (a.multiplies() || b.multiplies()) && !a.reduces_or_scans() && !b.reduces_or_scans();
+    });
+    merge_all([](const Segment& a, const Segment& b) { return !a.multiplies() && !b.multiplies(); });
+    merge_all([](const Segment& a, const Segment& b) { return a.multiplies() || b.multiplies(); });
     std::vector<Task> ordered;
     for (const int i : dag_.order()) ordered.push_back(std::move(tasks_.list[i]));
     return ordered;
@@ -46,6 +52,29 @@ class Fuser {
   };
 
   Loop* loop(int task) { return std::get_if<Loop>(&tasks_.list[task].work); }
+
+  using Filter = bool (*)(const Segment&, const Segment&);
+
+  // A merge that would close a cycle may become possible once the loops on that cycle have merged.
+  void merge_all(Filter is_due) {
+    for (bool progressed = true; progressed;) {
+      progressed = false;
+      for (const Candidate& candidate : find_candidates()) progressed |= try_to_merge(candidate, is_due);
+    }
+  }
+
+  // Any other merge pays if a scheduler takes it. One with a GEMM may cost that its place in cuBLASLt.
+  bool pays(const Segment& merged, const Segment& first, const Segment& second) const {
+    const Schedule found = schedule(merged, target_);
+    if (found.plans.empty() || !merged.multiplies()) return !found.plans.empty();
+    if (target_.matmul == MatmulMode::Generated && found.plans.front().scheduler != "matmul") return false;
+    const auto microseconds = [&](const Segment& segment) {
+      if (!segment.multiplies()) return matmul::pass_microseconds(matmul::access_bytes(segment, target_.facts), target_.device);
+      const Schedule own = schedule(segment, target_);
+      return own.plans.empty() ? HUGE_VAL : own.plans.front().microseconds;
+    };
+    return found.plans.front().microseconds + least_gain_microseconds < microseconds(first) + microseconds(second);
+  }
 
   std::vector<Candidate> find_candidates() {
     struct Use {
@@ -103,18 +132,19 @@ class Fuser {
     });
   }
 
-  bool try_to_merge(const Candidate& candidate) {
+  bool try_to_merge(const Candidate& candidate, Filter is_due) {
     int first = dag_.representative(candidate.first), second = dag_.representative(candidate.second);
     if (dag_.precedes(second, first)) std::swap(first, second);
     Task &kept = tasks_.list[first], &gone = tasks_.list[second];
     if (first == second || update_same_input(kept, gone) || loop(first)->collects != loop(second)->collects)
       return false;
+    if (!is_due(loop(first)->segment, loop(second)->segment)) return false;
     const std::optional<OrderedDag::Join> join = dag_.plan_join(first, second);
     if (!join || !tried_.insert({first, versions_[first], second, versions_[second]}).second) return false;
 
     std::optional<Segment> merged =
         merge(loop(first)->segment, loop(second)->segment, private_buffers(first, second), facts_);
-    if (!merged || schedule(*merged, target_).plans.empty()) return false;
+    if (!merged || !pays(*merged, loop(first)->segment, loop(second)->segment)) return false;
     dag_.apply(*join);
     ++versions_[first];
     loop(first)->segment = *std::move(merged);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fusion/fold.h"
 #include "schedule/access.h"
 
 namespace warpweld {
@@ -96,14 +97,13 @@ std::optional<TermId> find_plain_load(const Segment& segment, const term::Load& 
   return {};
 }
 
-}  // namespace
+// Every block of a GEMM reads whole rows of its operands, so its kernel may write none of them.
+bool writes_operand(const Segment& writer, const Segment& multiplier) {
+  return std::ranges::any_of(multiplier.matmul_operands(), [&](BufferId id) { return writer.writes(id); });
+}
 
-std::optional<Segment> merge(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
-                             const Facts& facts) {
-  if (first.scatters() || second.scatters()) return {};
-  if (first.terms.size() + second.terms.size() > most_terms) return {};
-  if (takes_part_of_rows(first, second, facts))
-    return merge(first, lengthened(second, first.extents.back()), unneeded, facts);
+std::optional<Segment> merge_aligned(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
+                                     const Facts& facts) {
   const std::optional<Alignment> alignment = align(first, second, facts);
   if (!alignment) return {};
 
@@ -131,6 +131,22 @@ std::optional<Segment> merge(const Segment& first, const Segment& second, const 
   if (scattered_bytes(merged, facts) > scattered_bytes(first, facts) + scattered_bytes(second, facts))
     return {};
   return merged;
+}
+
+}  // namespace
+
+std::optional<Segment> merge(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
+                             const Facts& facts) {
+  if (first.scatters() || second.scatters()) return {};
+  if (first.terms.size() + second.terms.size() > most_terms) return {};
+  if (!first.multiplies() && !second.multiplies()) {
+    const bool is_shorter = takes_part_of_rows(first, second, facts);
+    return merge_aligned(first, is_shorter ? lengthened(second, first.extents.back()) : second, unneeded, facts);
+  }
+  if (writes_operand(first, second) || writes_operand(second, first)) return {};
+  if (const auto folded = first.multiplies() ? fold_pairs(first, second, facts) : std::nullopt)
+    return merge_aligned(folded->first, folded->second, unneeded, facts);
+  return merge_aligned(first, second, unneeded, facts);
 }
 
 }  // namespace warpweld

@@ -265,7 +265,7 @@ std::vector<Residence> choose_residences(const Graph& graph, const Facts& facts)
 
     const Demand& demand = demands[i];
     const std::optional<Pieces> pieces = choose_pieces(node, demand, recipes, facts);
-    if (is_resident(node) || demand.is_written_back ||
+    if (is_resident(node) || node.is<op::Matmul>() || demand.is_written_back ||
         (is_computed(node) && !is_inline[i] && (pieces || is_worth_storing(node, demand, recipe, elements))))
       keep_in_memory(i, pieces);
   }

@@ -55,7 +55,7 @@ class Reuser {
 
  private:
   void find_homes(const Segment& segment, std::size_t position) {
-    if (segment.reduces_or_scans() || segment.scatters()) return;
+    if (segment.reduces_or_scans() || segment.scatters() || segment.multiplies()) return;
     const std::vector<Access> accesses = accesses_of(segment, facts_);
     const auto is_alone = [&](const Access& access) {
       return access.bytes >= least_bytes_ &&
@@ -95,6 +95,10 @@ class Reuser {
       for (Store& store : loop->segment.stores) rename(store.buffer);
       for (Term& term : loop->segment.terms) {
         if (auto* load = std::get_if<term::Load>(&term.op)) rename(load->buffer);
+        if (auto* product = std::get_if<term::Matmul>(&term.op)) {
+          rename(product->left.buffer), rename(product->right.buffer);
+          if (product->bias) rename(product->bias->buffer);
+        }
       }
     }
   }

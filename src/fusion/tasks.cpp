@@ -8,6 +8,7 @@
 #include "fusion/inliner.h"
 #include "fusion/residence.h"
 #include "schedule/access.h"
+#include "schedule/matmul/operands.h"
 
 namespace warpweld {
 namespace {
@@ -44,6 +45,7 @@ class TaskMaker {
  public:
   TaskMaker(const Graph& graph, const Target& target)
       : graph_(graph),
+        target_(target),
         facts_(target.facts),
         residences_(choose_residences(graph, facts_)),
         results_(graph.nodes.size()),
@@ -107,6 +109,8 @@ class TaskMaker {
       scatter(id);
     } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
       combine(id);
+    } else if (node.is<op::Matmul>()) {
+      multiply(id);
     } else if (node.is<op::Products>()) {
       attention_.place_products(id);
     } else if (node.is<op::Attention>()) {
@@ -162,6 +166,7 @@ class TaskMaker {
     Task task;
     for (const Access& access : accesses_of(loop.segment, facts_))
       (access.is_store() ? task.writes : task.reads).insert(access.buffer);
+    for (const BufferId operand : loop.segment.matmul_operands()) task.reads.insert(operand);
     task.work = std::move(loop);
     tasks_.push_back(std::move(task));
   }
@@ -245,6 +250,54 @@ class TaskMaker {
     add_loop(std::move(builder), inliner, id);
   }
 
+  // A copy of a tensor with other strides. All who ask for the same one share it, also as its transpose.
+  Placement copy_of(const Placement& source, const std::vector<Expr>& strides, NodeId root) {
+    std::multiset<std::array<Expr, 3>> axes;
+    for (std::size_t i = 0; i < strides.size(); ++i) axes.insert({source.shape[i], source.strides[i], strides[i]});
+    const auto [known, is_new] = copies_.try_emplace({source.buffer, source.offset, axes});
+    if (is_new) known->second = allocate({.dtype = source.dtype, .shape = source.shape}, Buffer::Kind::Allocated, strides).buffer;
+    const Placement target{known->second, source.dtype, source.shape, strides, 0};
+    if (is_new) {
+      SegmentBuilder builder(source.shape);
+      const std::vector<Expr> point = coordinates(source.shape);
+      const TermId value = builder.add(term::Load{source.buffer, memory_.offset_at(source, point)}, source.dtype);
+      add_store(builder, target, point, value, builder.segment().all());
+      add_loop(std::move(builder).finish(), {graph_[root].origin});
+    }
+    return target;
+  }
+
+  void multiply(NodeId id) {
+    const Node& node = graph_[id];
+    placement(id) = house(id, [&] { return matmul::strides_for_result(node.shape, target_); });
+    if (is_empty(node.shape)) return;
+    const std::vector<Expr> point = coordinates(node.shape);
+    const std::size_t row = point.size() - 2, column = row + 1;
+    // `matrix` has K last, and the result's axis `own` before that.
+    const auto factor = [&](Placement matrix, std::size_t own, bool must_vary_by_batch) {
+      const Expr phase = memory_.buffers[index_of(matrix.buffer)].phase;
+      if (must_vary_by_batch) {
+        matrix = copy_of(matrix, matmul::aligned_strides(matrix.shape), id);
+      } else if (const auto strides = matmul::strides_for_copy(matrix, phase, node.shape[row + column - own], target_)) {
+        matrix = copy_of(matrix, *strides, id);
+      }
+      std::vector<Expr> first = point;
+      first[row] = point[own], first[column] = 0;
+      return term::Factor{matrix.buffer, memory_.offset_at(matrix, first), matrix.strides.back()};
+    };
+    const Placement left = *placement(node.operands[0]), right = matmul::with_k_last(*placement(node.operands[1]));
+    const bool is_repeated = row > 0 && node.shape[0] != 1 && left.strides[0] == 0 && right.strides[0] == 0;
+    term::Matmul product{factor(left, row, is_repeated), factor(right, column, false), left.shape.back(), left.dtype,
+                         node.as<op::Matmul>()->allows_tf32, {}};
+    if (node.operands.size() > 2) {
+      const Placement& bias = *placement(node.operands[2]);
+      product.bias = term::Load{bias.buffer, memory_.offset_at(bias, {point[column]})};
+    }
+    SegmentBuilder builder(node.shape);
+    add_store(builder, *placement(id), point, builder.add(std::move(product), node.dtype), builder.segment().all());
+    add_loop(std::move(builder).finish(), {node.origin});
+  }
+
   // Comes last, and reads no input: every other task sees the old contents.
   void write_back(const std::vector<NodeId>& updates) {
     std::vector<Placement> targets;
@@ -286,12 +339,14 @@ class TaskMaker {
   }
 
   const Graph& graph_;
+  const Target& target_;
   Facts& facts_;
   std::vector<Residence> residences_;
   std::vector<std::vector<NodeId>> results_;  // Of each Reduce and Scan.
   Memory memory_;
   std::vector<Task> tasks_;
   AttentionTasks attention_;
+  std::map<std::tuple<BufferId, Expr, std::multiset<std::array<Expr, 3>>>, BufferId> copies_;
   std::map<NodeId, int> task_of_external_;
   std::optional<int> last_with_effects_;
 };

@@ -274,6 +274,18 @@ std::vector<NodeId> GraphBuilder::scan(NodeId x, Reducer reducer, int axis) {
   return results_of(add(op::Scan{reducer, axis}, graph_[x].dtype, graph_[x].shape, {x}), reducer);
 }
 
+NodeId GraphBuilder::matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype, bool allows_tf32) {
+  const Shape &a = graph_[left].shape, &b = graph_[right].shape;
+  const bool are_matrices = (a.size() == 2 || a.size() == 3) && a.size() == b.size();
+  if (!are_matrices || surely_differ(a.back(), b[b.size() - 2]) || (a.size() == 3 && surely_differ(a[0], b[0])))
+    throw UserError(concat("cannot multiply matrices of shapes ", show(a), " and ", show(b)));
+  Shape shape = a;
+  shape.back() = b.back();
+  std::vector<NodeId> operands = {left, right};
+  if (bias) operands.push_back(*bias);
+  return add(op::Matmul{allows_tf32}, dtype, std::move(shape), std::move(operands));
+}
+
 NodeId GraphBuilder::store(NodeId x, std::vector<Expr> strides) {
   return add(op::Store{std::move(strides)}, graph_[x].dtype, graph_[x].shape, {x});
 }

@@ -52,6 +52,9 @@ class GraphBuilder {
   std::vector<NodeId> reduce(NodeId x, Reducer reducer, std::vector<int> axes);
   std::vector<NodeId> scan(NodeId x, Reducer reducer, int axis);
 
+  // Of resident matrices, or of two batches of them. `dtype` is theirs or float32.
+  NodeId matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype, bool allows_tf32);
+
   // Returns the results of the pass. The sizes of heads must be constants, and need be no multiple of 8.
   NodeId products(Shape shape);
   std::vector<NodeId> attention(op::Attention settings,

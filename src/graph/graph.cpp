@@ -53,6 +53,7 @@ std::string describe(const Node& node) {
           [](const op::Choose& op) { return concat("choose ", list(op.conditions)); },
           [](const op::Reduce& op) { return concat("reduce ", traits(op.reducer).name, " ", list(op.axes)); },
           [](const op::Scan& op) { return concat("scan ", traits(op.reducer).name, " ", op.axis); },
+          [](const op::Matmul& op) { return concat("matmul", op.allows_tf32 ? " tf32" : ""); },
           [](const op::Result& op) { return concat("result ", op.position); },
           [](const op::Store& op) { return concat("store strides ", list(op.strides)); },
           [](const op::Window& op) {

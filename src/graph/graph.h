@@ -92,6 +92,13 @@ struct Scan {
   auto operator<=>(const Scan&) const = default;
 };
 
+// The product of resident matrices [M, K] and [K, N], or of two batches of them. Sums are float32, and so is the
+// node unless it has its factors' dtype. It may then add a third operand, a bias [N], before it rounds. K is not 0.
+struct Matmul {
+  bool allows_tf32;  // Whether float32 factors may lose their last 13 bits.
+  auto operator<=>(const Matmul&) const = default;
+};
+
 // One of the results of a Reduce, a Scan or an Attention, which are used in no other way.
 struct Result {
   int position;
@@ -146,7 +153,7 @@ struct Returned {
 
 using Op = std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast,
                         op::View, op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter,
-                        op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention>;
+                        op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention, op::Matmul>;
 
 struct Node {
   Op op;

@@ -68,6 +68,20 @@ Flaw check_scatter(const Graph& graph, const Node& node, const op::Scatter& scat
   return check_view(graph, gather, scatter.place);
 }
 
+Flaw check_matmul(const Graph& graph, const Node& node) {
+  const Node& left = graph[node.operands.at(0)];
+  if (!is_narrow_float(left.dtype) && left.dtype != DType::Float32)
+    return concat("matmul is not defined for ", left.dtype);
+  for (const NodeId operand : node.operands) {
+    if (!is_resident(graph[operand]) || graph[operand].dtype != left.dtype)
+      return "the operands of matmul must be resident, and have one dtype";
+  }
+  if (node.dtype != left.dtype && node.dtype != DType::Float32) return "matmul gives its factors' dtype or float32";
+  if (left.shape.back() == 0) return "matmul needs something to sum";
+  return unless(node.operands.size() == 2 || (is_narrow_float(node.dtype) && graph[node.operands.at(2)].shape.size() == 1),
+                "only a product that is rounded takes a bias, which is a vector");
+}
+
 bool is_writable(const Graph& graph, const Node& target) {
   return target.is<op::Input>() ||
          (target.is<op::Window>() && graph[target.operands.front()].is<op::Input>());
@@ -129,6 +143,7 @@ Flaw verify(const Graph& graph, NodeId id) {
           },
           [&](const op::Scan& op) { return check_reducer(op.reducer, node.dtype); },
           [&](const op::Scatter& op) { return check_scatter(graph, node, op); },
+          [&](const op::Matmul&) { return check_matmul(graph, node); },
           [&](const op::Window&) {
             return unless(is_resident(operand(0)), "a window needs a resident tensor");
           },

@@ -74,8 +74,12 @@ Value KernelBuilder::shared_at(std::string_view hint, const Type& type, std::int
 
 Value KernelBuilder::lambda(std::string_view hint, std::vector<Parameter> parameters,
                             const std::function<Value()>& result) {
+  return procedure(hint, std::move(parameters), [&] { emit(statement::Return{result()}); });
+}
+
+Value KernelBuilder::procedure(std::string_view hint, std::vector<Parameter> parameters, const Body& body) {
   const std::string name = unique(hint);
-  emit(statement::Lambda{name, std::move(parameters), collect([&] { emit(statement::Return{result()}); })});
+  emit(statement::Lambda{name, std::move(parameters), collect(body)});
   return word(name);
 }
 

@@ -62,6 +62,7 @@ class KernelBuilder {
 
   Value lambda(std::string_view hint, std::vector<Parameter> parameters,
                const std::function<Value()>& result);
+  Value procedure(std::string_view hint, std::vector<Parameter> parameters, const Body& body);
 
   // Statements.
   void assign(Value target, Value value);

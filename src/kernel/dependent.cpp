@@ -5,7 +5,7 @@
 namespace warpweld {
 
 KernelSource as_dependent(KernelSource launch) {
-  if (launch.grid.cooperative) return launch;
+  if (launch.grid.cooperative || launch.library) return launch;
   Kernel kernel = *launch.kernel;
   std::vector<Value> pointers;
   for (std::size_t i = 0; i < launch.arguments.size(); ++i) {

@@ -4,12 +4,14 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/expr.h"
+#include "base/library_gemm.h"
 
 namespace warpweld {
 
@@ -78,6 +80,9 @@ struct KernelSource {
   Grid grid;
   std::vector<Argument> arguments;
   std::shared_ptr<const Kernel> kernel = {};  // What `source` was printed from.
+
+  // If set, there is no source: cuBLASLt is called with the arguments, unless the grid is empty.
+  std::optional<LibraryGemm> library = {};
 };
 
 }  // namespace warpweld

@@ -44,6 +44,22 @@ Value reduce(const Value& x, Reducer reducer, std::vector<int> axes) {
   return reshape(x.with(x.builder().reduce(widened(x).node(), reducer, axes).front()), kept);
 }
 
+// An input that is only permuted is read where it lies.
+NodeId in_memory(const Value& x) {
+  GraphBuilder& builder = x.builder();
+  const Node node = builder[x.node()];
+  if (is_resident(node)) return x.node();
+  const auto* view = node.as<op::View>();
+  if (view != nullptr && node.operands.size() == 1 && is_resident(builder[node.operands.front()]) &&
+      std::ranges::is_permutation(view->index, coordinates(node.shape))) {
+    const Expr offset = offset_of(view->index, strides_of(builder[node.operands.front()]));
+    std::vector<Expr> strides;
+    for (int axis = 0; axis < std::ssize(node.shape); ++axis) strides.push_back(stride_of(offset, Role::Axis, axis).value());
+    return builder.window(node.operands.front(), node.shape, std::move(strides), 0);
+  }
+  return builder.store(x.node(), contiguous_strides(node.shape));
+}
+
 }  // namespace
 
 Expr Definition::symbol(std::int64_t lowest) { return builder_->new_symbol(lowest); }
@@ -118,6 +134,12 @@ Value mean(const Value& x, std::vector<int> axes) {
 
 Value cumsum(const Value& x, int axis) {
   return cast(x.with(x.builder().scan(widened(x).node(), Reducer::Sum, axis_of(x, axis)).front()), x.dtype());
+}
+
+Value matmul(const Value& left, const Value& right, bool allows_tf32) {
+  check_same_definition(left.builder(), right.builder());
+  const NodeId first = in_memory(left), second = in_memory(right);
+  return left.with(left.builder().matmul(first, second, std::nullopt, left.dtype(), allows_tf32));
 }
 
 }  // namespace library

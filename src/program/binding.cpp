@@ -118,6 +118,7 @@ class Binder {
         launch.arguments.push_back(std::visit([&](const auto& kind) { return bind(kind); }, argument));
         if (const auto use = buffer_use(argument)) note(*use, plan.uses);
       }
+      plan.generated += kernel.source.library ? 0 : 1;
       plan.launches.push_back(std::move(launch));
     }
     return plan;

@@ -81,7 +81,7 @@ class Execution {
     } else {
       launcher_.launch(plan, buffers_.all());
     }
-    runtime_.counters().launches += std::ssize(plan.launches);
+    runtime_.counters().launches += plan.generated;
   }
 
   void run(const bound::External& external) {

@@ -5,10 +5,20 @@
 namespace warpweld {
 namespace {
 
+std::string why_not_generated(const CompiledStep& step) {
+  if (!step.refusals.empty()) return step.refusals.front().second;
+  return step.plans.front() == step.candidates.front().description ? "cuBLASLt is expected to be no slower"
+                                                                    : "a generated kernel would spill, or not fit";
+}
+
 void add_to_report(const bound::Fused& fused, int index, Symbols symbols, ProgramReport& report) {
   const CompiledStep& step = *fused.step;
   std::int64_t bytes_moved = evaluate(step.bytes_moved, symbols);
-  for (const bound::Launch& launch : fused.candidates.front().launches) {
+  const std::vector<bound::Launch>& launches = fused.candidates.front().launches;
+  if (fused.candidates.front().generated < std::ssize(launches))
+    report.library_calls.push_back({step.origins, why_not_generated(step)});
+  for (const bound::Launch& launch : launches) {
+    if (launch.kernel->source.library) continue;
     report.kernels.push_back({.name = launch.kernel->source.name,
                               .source = launch.kernel->source.source,
                               .ptx = launch.kernel->binary->ptx,

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/device.h"
+#include "schedule/matmul/mode.h"
 
 namespace warpweld {
 
@@ -25,6 +26,7 @@ struct ProgramOptions {
 
   // Whether a kernel may need the whole GPU at once. By default it may, unless the Host `has_peers`.
   std::optional<bool> cooperative = {};
+  MatmulMode matmul = MatmulMode::Auto;
 };
 
 }  // namespace warpweld

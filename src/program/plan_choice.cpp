@@ -15,6 +15,8 @@ namespace {
 constexpr int tolerated_spill_bytes = 64;  // These stay in L1, and cost less than a worse plan would.
 constexpr std::size_t tuned_plans = 4;
 
+const Binary no_binary{};  // Of a library call.
+
 // The search for one step's plans. It goes down the list until it has as many as it wants.
 struct Search {
   const Schedule* schedule = nullptr;
@@ -131,6 +133,11 @@ class PlanChooser {
     for (Search& search : searches) {
       for (CompiledPlan& plan : search.on_trial) {
         for (CompiledKernel& kernel : plan.kernels) {
+          if (kernel.source.library) {
+            kernel.binary = &no_binary;
+            kernel.loaded = &executor_.load(*kernel.source.library);
+            continue;
+          }
           kernels.push_back(&kernel);
           requests.push_back(
               {kernel.source.name, kernel.source.source, executor_.device().architecture, flavor_});

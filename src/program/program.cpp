@@ -79,13 +79,13 @@ struct Program::State {
   // Cuts the graph into steps as for a call with these `hints` on that `device`, and chooses their plans for
   // the call with this `key` on the device's usable part.
   std::shared_ptr<const Binding> compile(const CallKey& key, const std::vector<OwnedLayout>& inputs,
-                                         const CallKey& hints, const Device& device, Executor& executor,
+                                         const CallKey& hints, const Device& device, MatmulMode matmul, Executor& executor,
                                          Flavor flavor) const {
     std::shared_ptr<const Binding> binding;
     std::optional<CompilerFault> fault = fault_of([&] {
       Facts facts(hints);
       Device planned = device;
-      const Target target = {planned, facts, options.force_wide_offsets};
+      const Target target = {planned, facts, options.force_wide_offsets, matmul};
       Partition steps = partition(graph, target);
       facts.move_to(key);
       planned = usable_part(device);
@@ -107,7 +107,7 @@ struct Program::State {
   // For a call that is not made. The emulator tells what fits from the device's description, and runs
   // nothing.
   std::shared_ptr<const Binding> rehearse(Symbols symbols, std::span<const std::int64_t> phases,
-                                          const Device& device) const {
+                                          const Device& device, MatmulMode matmul) const {
     if (std::ssize(symbols) != graph.symbol_count ||
         (!phases.empty() && phases.size() != contract.inputs().size())) {
       throw UserError(concat("the program needs the values of its ", graph.symbol_count,
@@ -115,7 +115,7 @@ struct Program::State {
     }
     CallKey key = begin_key(symbols);
     std::ranges::copy(phases, key.begin() + phase_symbol(graph, 0));
-    return compile(key, contract.expected_layouts(key), key, usable_part(device), runtime.emulator(device),
+    return compile(key, contract.expected_layouts(key), key, usable_part(device), matmul, runtime.emulator(device),
                    options.debug ? Flavor::Debug : Flavor::Release);
   }
 
@@ -126,7 +126,7 @@ struct Program::State {
     if (cache.variant_count() > 0)
       runtime.log(concat("no variant suits the symbols, phases and GPU [", join(key, ", "), "]"));
     const Device device = usable_part(options.device.value_or(executor.device()));
-    return cache.remember(key, compile(key, inputs, key, device, executor, executor.flavor(options.debug)));
+    return cache.remember(key, compile(key, inputs, key, device, options.matmul, executor, executor.flavor(options.debug)));
   }
 
   // The substitute serves this call alone. Later ones are planned afresh, and may fuse otherwise.
@@ -144,7 +144,7 @@ struct Program::State {
       throw give_up_call("the step has written results. Later calls avoid this launch.");
     const Variant& first = *refused.variant;
     try {
-      return compile(refused.symbols, refused.inputs, first.hints, first.device, first.executor,
+      return compile(refused.symbols, refused.inputs, first.hints, first.device, options.matmul, first.executor,
                      first.executor.flavor(options.debug));
     } catch (const CompilerFault& fault) {  // The caller would take this to mean that nothing has run.
       throw give_up_call(fault.what());
@@ -207,7 +207,7 @@ ProgramReport Program::explain(std::span<const std::int64_t> symbols, std::span<
                                const Device& device, bool has_peers) const {
   Device usable = device;
   usable.has_cooperative_launch &= state_->options.cooperative.value_or(!has_peers);
-  return explain_binding(*state_->rehearse(symbols, phases, usable));
+  return explain_binding(*state_->rehearse(symbols, phases, usable, state_->options.matmul));
 }
 
 ExportedProgram Program::export_source(std::span<const std::int64_t> symbols, const Device& device) const {
@@ -215,7 +215,7 @@ ExportedProgram Program::export_source(std::span<const std::int64_t> symbols, co
   Device smallest = device;
   smallest.has_cooperative_launch = false;
   smallest.max_cluster_blocks = std::min(device.max_cluster_blocks, portable_cluster_blocks);
-  return export_binding(*state_->rehearse(symbols, {}, smallest), state_->contract);
+  return export_binding(*state_->rehearse(symbols, {}, smallest, MatmulMode::Generated), state_->contract);
 }
 
 }  // namespace warpweld

@@ -29,9 +29,16 @@ struct KernelReport {
   std::vector<std::pair<std::string, std::string>> refusals;  // Scheduler and reason.
 };
 
+// A matrix product that is left to cuBLASLt.
+struct LibraryCallReport {
+  std::vector<int> origins;  // Of its step.
+  std::string reason;
+};
+
 struct ProgramReport {
   std::vector<KernelReport> kernels;  // In the order of launch, without those whose grid is empty.
   std::vector<int> external_calls;    // Those that survive optimization, in order.
+  std::vector<LibraryCallReport> library_calls;
 };
 
 struct ExportedProgram {

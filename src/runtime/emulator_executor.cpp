@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <new>
 #include <unordered_map>
 
 #include "base/text.h"
 #include "emulator/emulator.h"
+#include "emulator/library_gemm.h"
 #include "runtime/executors.h"
 #include "runtime/lazy.h"
 #include "runtime/occupancy.h"
@@ -39,6 +41,20 @@ class EmulatedKernel final : public LoadedKernel {
   mutable Lazy<emulator::Module> module_;  // A kernel that is only explained is never decoded.
 };
 
+class EmulatedGemm final : public LoadedKernel {
+ public:
+  explicit EmulatedGemm(const LibraryGemm& gemm) : gemm_(gemm) {}
+
+  bool fits(const LaunchShape&) const override { return true; }
+
+  void launch(const LaunchShape&, std::span<void* const> arguments, std::span<const MemoryRange>, Stream) const override {
+    emulator::multiply(gemm_, LibraryGemm::Arguments::from(arguments));
+  }
+
+ private:
+  const LibraryGemm gemm_;
+};
+
 class EmulatorExecutor final : public Executor {
  public:
   EmulatorExecutor(Device device, const MessageHandler& on_race)
@@ -50,6 +66,11 @@ class EmulatorExecutor final : public Executor {
   const LoadedKernel& load(const Binary& binary) override {
     const std::lock_guard lock(mutex_);
     return kernels_.try_emplace(&binary, binary, device_, on_race_).first->second;
+  }
+
+  const LoadedKernel& load(const LibraryGemm& gemm) override {
+    const std::lock_guard lock(mutex_);
+    return gemms_.try_emplace(gemm, gemm).first->second;
   }
 
   TensorMap encode(const TensorMapDescription& description) override {
@@ -77,6 +98,7 @@ class EmulatorExecutor final : public Executor {
   const MessageHandler& on_race_;
   std::mutex mutex_;
   std::unordered_map<const Binary*, EmulatedKernel> kernels_;
+  std::map<LibraryGemm, EmulatedGemm> gemms_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "base/device.h"
 #include "base/error.h"
 #include "base/launch.h"
+#include "base/library_gemm.h"
 #include "base/tensor_map.h"
 #include "runtime/binary.h"
 
@@ -50,6 +51,7 @@ class Executor {
 
   // `binary` comes from the Runtime's compiler, and is loaded once however often this is called.
   virtual const LoadedKernel& load(const Binary& binary) = 0;
+  virtual const LoadedKernel& load(const LibraryGemm& gemm) = 0;
 
   virtual TensorMap encode(const TensorMapDescription& description) = 0;
 

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "runtime/compiler.h"
+#include "runtime/cublas.h"
 #include "runtime/driver.h"
 #include "runtime/executors.h"
 #include "runtime/occupancy.h"
@@ -220,6 +221,10 @@ class GpuExecutor final : public Executor {
     return kernels_.try_emplace(&binary, gpu_, binary).first->second;
   }
 
+  const LoadedKernel& load(const LibraryGemm& gemm) override {
+    return cublas_.get([&] { return std::make_unique<Cublas>(driver_, gpu_.context); }).load(gemm);
+  }
+
   TensorMap encode(const TensorMapDescription& description) override {
     static constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
     static constexpr std::uint64_t no_strides[] = {0};  // The driver wants an array even for one axis.
@@ -322,6 +327,7 @@ class GpuExecutor final : public Executor {
   Compiler& compiler_;
   const Gpu gpu_;
   Lazy<GpuKernel> clear_kernel_;
+  Lazy<Cublas> cublas_;
   std::mutex mutex_;
   std::unordered_map<const Binary*, GpuKernel> kernels_;
 };

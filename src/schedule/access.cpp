@@ -111,6 +111,12 @@ Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers) {
   for (const TermId id : segment.find<term::Load>())
     elements[{segment[id].as<term::Load>()->buffer, false}] += segment.points(segment[id].axes);
   for (const Store& store : segment.stores) elements[{store.buffer, true}] += segment.points(store.domain);
+  for (const TermId id : segment.find<term::Matmul>()) {
+    const term::Matmul& product = *segment[id].as<term::Matmul>();
+    for (const term::Factor& factor : {product.left, product.right})
+      elements[{factor.buffer, false}] += segment.points(axes_in(factor.offset)) * product.depth;
+    if (product.bias) elements[{product.bias->buffer, false}] += segment.points(axes_in(product.bias->offset));
+  }
   Expr bytes;
   for (const auto& [access, count] : elements) {
     const Buffer& buffer = buffers[index_of(access.first)];

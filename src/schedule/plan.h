@@ -11,6 +11,7 @@
 #include "base/facts.h"
 #include "kernel/signature.h"
 #include "schedule/buffer.h"
+#include "schedule/matmul/mode.h"
 
 namespace warpweld {
 
@@ -19,6 +20,7 @@ struct Target {
   const Device& device;
   Facts& facts;
   bool force_wide_offsets = false;  // For tests, which cannot afford tensors that need them.
+  MatmulMode matmul = MatmulMode::Auto;
   bool is_one_of_many = false;      // The launch is shared with other lengths, so one plan should suit many.
 };
 
@@ -32,6 +34,7 @@ struct Plan {
   std::function<std::vector<KernelSource>(std::vector<Buffer>& buffers)> lower;
 
   bool is_last_resort = false;  // Slower than another plan that spills, so only for when none of those fits.
+  double microseconds = 0;  // By the cost model of matrix products. Other plans have none.
 };
 
 struct Refusal {

@@ -39,6 +39,7 @@ std::vector<Plan> without_repeats(std::vector<Plan> plans) {
 
 Schedule schedule(const Segment& segment, const Target& target) {
   const auto shared = std::make_shared<const Segment>(segment);
+  if (segment.multiplies()) return schedule_matmul(shared, target);
   Schedule result;
   for (const Scheduler& scheduler : schedulers) {
     Verdict verdict = scheduler.run(shared, target);

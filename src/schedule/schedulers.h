@@ -22,6 +22,9 @@ std::string describe_refusals(const Schedule& schedule);
 // Plans are lowered later, if at all, and keep their segment alive.
 using SharedSegment = std::shared_ptr<const Segment>;
 
+// For every segment with a matrix product. If it refuses to generate a kernel, cuBLASLt may still have a plan.
+Schedule schedule_matmul(const SharedSegment& segment, const Target& target);
+
 Verdict schedule_scan(const SharedSegment& segment, const Target& target);
 Verdict schedule_outer_persistent(const SharedSegment& segment, const Target& target);
 Verdict schedule_inner_persistent(const SharedSegment& segment, const Target& target);

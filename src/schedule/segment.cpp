@@ -18,6 +18,11 @@ void visit_expressions(Op& op, const Visit& visit) {
     visit(load->offset);
     visit(load->condition);
   }
+  if (auto* product = std::get_if<term::Matmul>(&op)) {
+    visit(product->left.offset);
+    visit(product->right.offset);
+    if (product->bias) visit(product->bias->offset);
+  }
 }
 
 }  // namespace
@@ -33,6 +38,17 @@ bool Segment::reads(BufferId buffer) const {
     const auto* load = term.as<term::Load>();
     return load != nullptr && load->buffer == buffer;
   });
+}
+
+std::vector<BufferId> Segment::matmul_operands() const {
+  std::vector<BufferId> buffers;
+  for (const Term& term : terms) {
+    const auto* product = term.as<term::Matmul>();
+    if (product == nullptr) continue;
+    buffers.insert(buffers.end(), {product->left.buffer, product->right.buffer});
+    if (product->bias) buffers.push_back(product->bias->buffer);
+  }
+  return buffers;
 }
 
 bool Segment::writes(BufferId buffer) const { return std::ranges::count(stores, buffer, &Store::buffer) > 0; }
@@ -113,6 +129,11 @@ SegmentBuilder::SegmentBuilder(Shape extents) {
 }
 
 TermId SegmentBuilder::add(TermOp op, DType dtype, std::vector<TermId> operands) {
+  // An axis that is replaced can decide a choice.
+  if (const auto* elementwise = std::get_if<term::Elementwise>(&op); elementwise && elementwise->op == ScalarOp::Where) {
+    const auto* condition = segment_[operands[0]].as<term::Index>();
+    if (condition != nullptr && condition->value.as_constant()) return operands[condition->value == 0 ? 2 : 1];
+  }
   const auto [entry, is_new] =
       known_.try_emplace({operands, dtype, op}, static_cast<TermId>(segment_.terms.size()));
   if (!is_new) return entry->second;

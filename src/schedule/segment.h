@@ -21,7 +21,7 @@ constexpr std::size_t index_of(TermId id) { return static_cast<std::size_t>(id);
 // In their expressions, `axis(i, extents[i])` is a coordinate and `datum(id, extent)` a Checked term.
 namespace term {
 
-using op::Cast;  // The only term that rounds to a narrow float.
+using op::Cast;  // Arithmetic rounds to a narrow float nowhere else.
 using op::Constant;
 using op::Elementwise;
 using op::HostScalar;
@@ -39,6 +39,24 @@ struct Load {
   Expr offset;
   Expr condition = 1;
   auto operator<=>(const Load&) const = default;
+};
+
+// The vector that a point takes from a matrix: its k-th element lies at `offset + k * stride`.
+struct Factor {
+  BufferId buffer;
+  Expr offset, stride;
+  auto operator<=>(const Factor&) const = default;
+};
+
+// An element of a matrix product. K is no axis of the space, so users of the product merge with it as they would
+// with a load, and become its epilogue. The term's dtype is float32, or else the sum is rounded to it.
+struct Matmul {
+  Factor left, right;
+  Expr depth;
+  DType factor_dtype;
+  bool allows_tf32;
+  std::optional<Load> bias;  // Of the factors' dtype, and added before the rounding.
+  auto operator<=>(const Matmul&) const = default;
 };
 
 // Its operand as a position in [0, extent). Where the condition holds, any other stops the kernel.
@@ -66,7 +84,7 @@ struct Combine {
 }  // namespace term
 
 using TermOp = std::variant<term::Constant, term::HostScalar, term::Index, term::Load, term::Checked,
-                            term::AfterChecks, term::Elementwise, term::Cast, term::Combine, term::Result>;
+                            term::AfterChecks, term::Elementwise, term::Cast, term::Combine, term::Result, term::Matmul>;
 
 struct Term {
   TermOp op;
@@ -110,6 +128,8 @@ struct Segment {
   bool writes(BufferId buffer) const;
   bool scatters() const;
   bool reduces_or_scans() const { return !find<term::Combine>().empty(); }
+  bool multiplies() const { return !find<term::Matmul>().empty(); }
+  std::vector<BufferId> matmul_operands() const;  // These are read whole, and by no term::Load.
   std::size_t whole_stores() const;  // Those that happen at every point.
 
   template <class Kind>

@@ -162,6 +162,16 @@ def counted(launches=True, fallbacks=0):
             )
 
 
+@contextlib.contextmanager
+def tf32_allowed():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
 def compile(fn, dynamic=None, **options):
     torch.compiler.reset()
     return torch.compile(fn, backend="warpweld", fullgraph=True, dynamic=dynamic, options=options or None)

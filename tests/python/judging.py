@@ -51,13 +51,13 @@ def layout_problems(fn, args):
     return [f"is {got}, expected {want}" for got, want in pairs if got != want]
 
 
-def without_dynamo(fn):
+def without_dynamo(fn, **options):
     """For a function from tensors to a tuple of them. Dynamo would take longer than all the rest."""
     compiled = []
 
     def call(*tensors):
         if not compiled:
-            compiled.append(compile_module(Flat(fn), tensors, Options()))
+            compiled.append(compile_module(Flat(fn), tensors, Options.parse(options)))
         return compiled[0](*tensors)
 
     return call

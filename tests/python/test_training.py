@@ -170,22 +170,6 @@ def test_explain_goes_on_after_a_graph_break_and_restores_the_arguments(new):
     assert_same(x, before, exact=True)
 
 
-def test_products_of_odd_sizes_get_aligned_operands(new, monkeypatch):
-    monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(products, "_LEAST_REUSE", 0)
-    args = new.normal(131, 133, dtype=BF16), new.normal(129, 133, dtype=BF16), new.normal(129, dtype=BF16)
-    fast = warpweld.jit(F.linear)
-    check(F.linear, *args, compiled=fast, backward=True)
-    fast(*args)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-    ) as profile:
-        fast(*args)
-    assert [event.input_shapes[1:3] for event in profile.events() if event.name == "aten::addmm"] == [
-        [[131, 136], [136, 136]]
-    ]
-
-
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_convolution_keeps_eagers_layout_and_fuses_its_bias(new, backward):
     def fn(x, weight, bias):

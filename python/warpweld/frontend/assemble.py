@@ -46,7 +46,7 @@ def translate(
     for step in trace.steps:
         if step.kind == "call" and compat.writes_arguments(step.target) and not _updates_argument(step):
             return interpreted(trace, f"the graph's {step.op} works in place")
-    return _Assembler(Translator(trace, convention.kind, at_fault)).finish(convention.written, options)
+    return _Assembler(Translator(trace, convention.kind, options, at_fault)).finish(convention.written, options)
 
 
 def _updates_argument(step: Step) -> bool:
@@ -122,6 +122,7 @@ class _Assembler:
             debug=options.debug,
             autotune=options.autotune,
             cooperative=options.cooperative,
+            matmul=_core.MatmulMode[options.matmul],
             **vars(options.overrides),
         )
         executable = _core.Executable(runtime(), pytorch(), graph, chosen, interface)

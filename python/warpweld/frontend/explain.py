@@ -15,10 +15,11 @@ from warpweld.frontend import calls, effects, faults
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.options import Options
-from warpweld.report import Fallback, Kernel, Operator, Report
+from warpweld.report import Fallback, Kernel, LibraryCall, Operator, Report
 from warpweld.trace import Step, location_in
 
 _VECTOR_BYTES = 16
+_NO_KERNEL = "it has no lowering"
 
 
 def explain(
@@ -176,6 +177,12 @@ def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, 
     made = list(translation.other_calls)
     if program is not None:
         made = [*(translation.externals[call] for call in program.external_calls), *made]
+        made += [
+            (steps[origin], call.reason)
+            for call in program.library_calls
+            for origin in call.origins
+            if calls.is_library(steps[origin].target)
+        ]
         external = dict(made)  # A kernel that prepares a call's operand bears the call's origin.
         for fields in program.kernels:
             fused = [
@@ -189,6 +196,9 @@ def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, 
             report.kernels.append(Kernel(**fields, backward=compiled.is_backward))
     report.fallbacks.extend(
         Fallback(step.op, reason, step.location) for step, reason in made if calls.is_fallback(step)
+    )
+    report.library_calls.extend(
+        LibraryCall(step.op, reason or _NO_KERNEL, step.location) for step, reason in made if calls.is_library(step.target)
     )
 
     in_aten = dict(made)

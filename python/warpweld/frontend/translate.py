@@ -24,6 +24,7 @@ from warpweld.frontend.runner import Surroundings
 from warpweld.frontend.sizes import Sizes
 from warpweld.lowering.table import EXCUSES, FEEDERS, VIEWED_VALUES, Operation, Result, aten, lowering_of
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Graph, HostScalar, Size, Tensor, Unsupported, Value
+from warpweld.options import Options
 from warpweld.trace import NumberType, Step, TensorType, Trace, Type, substitute
 
 AT_FAULT = "the compiler failed on it"
@@ -55,11 +56,12 @@ def home_device(trace: Trace) -> torch.device:
 
 
 class Translator:
-    def __init__(self, trace: Trace, kind: str, at_fault: Collection[Step] = ()) -> None:
+    def __init__(self, trace: Trace, kind: str, options: Options, at_fault: Collection[Step] = ()) -> None:
         self.trace, self.at_fault = trace, at_fault
         self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
-        self.graph = Graph()
+        place = options.overrides.device or (self.home.index if self.home.type == "cuda" else "sm_90")
+        self.graph = Graph(place, options.matmul)
         self.sizes = Sizes(self.graph, trace)
         self.around = Surroundings()
         self.inputs: dict[Tensor, int] = {}  # With their places among the executable's arguments.

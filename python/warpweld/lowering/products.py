@@ -1,74 +1,69 @@
-"""Matrix products stay with cuBLAS, and get the operands that it is fast on."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Matrix products that the tensor cores can take. The core chooses between a generated GEMM and cuBLASLt."""
 
 import torch
 
 from warpweld import _core
-from warpweld.lowering.table import Operation, Result, aten, feeds
-from warpweld.lowering.value import Shape, Size, Tensor
-from warpweld.lowering.views import pad
-
-_VECTOR_BYTES = 16
-
-# Padding costs a pass over an operand, which pays once the product does this many multiplications per element.
-_LEAST_REUSE = 512
-_LEAST_MULTIPLICATIONS = 1 << 30
+from warpweld.lowering import padding
+from warpweld.lowering.table import Operation, aten, feeds
+from warpweld.lowering.value import CORE_DTYPES, Operand, Tensor, Unsupported, Value, fma
+from warpweld.runtime import runtime
 
 
-def _contiguous(shape: Shape) -> Shape:
-    return tuple(_core.contiguous_strides(shape))
+def _check_dtypes(*tensors: Tensor) -> None:
+    dtype = tensors[0].dtype
+    if any(not isinstance(each, Tensor) or each.dtype != dtype for each in tensors):
+        raise Unsupported("its operands differ in dtype")
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        raise Unsupported("its float32 may not use TF32")
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise Unsupported(f"its operands are {dtype}")
 
 
-def _shortfall(size: Size, dtype: torch.dtype) -> int:
-    return -size % (_VECTOR_BYTES // dtype.itemsize) if isinstance(size, int) else 0
+def _is_left_to_cublas(x: Tensor) -> bool:
+    """Whether the core would rather not generate a large product. If it does, any sizes are fast."""
+    if x.graph.matmul != "auto":
+        return x.graph.matmul == "library"
+    return x.dtype == torch.float32 or not runtime().has_wgmma(x.graph.place)
 
 
-def _is_row_major(matrix: Tensor) -> bool:
-    return matrix.strides[-1] == 1
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Value:
+    """Of matrices, of batches of them, or of a matrix and a vector."""
+    graph, builder = a.graph, a.graph.builder
+    graph.require(_core.less(0, a.shape[-1]), "it has nothing to sum")
+    if any(more := padding.shortfall(a, b)) and _is_left_to_cublas(a):
+        if not padding.is_worth_padding(a, b):
+            raise Unsupported("its rows are no whole vectors, and padding them would not pay")
+        left, right = padding.grown(a, [more.rows, more.depth]), padding.grown(b, [more.depth, more.columns])
+        whole = _product(left, right, dtype, bias and padding.grown(bias, [more.columns]))
+        return whole.slice(0, 0, a.shape[0]).slice(1, 0, b.shape[1])
+
+    nodes = a.readable(), b.readable() if b.rank > 1 else builder.window(b.readable(), (*b.shape, 1), (*b.strides, 1), 0)
+    product = graph.wrap(builder.matmul(*nodes, bias and bias.readable(), CORE_DTYPES[dtype], allows_tf32=True))
+    return product if b.rank > 1 else product.select(1, 0)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    return Tensor(x.permute([1, 0]), x.strides[::-1], x.root, x.offset)
+@feeds(aten.mm.default, aten.bmm.default, aten.mv.default, aten.mm.dtype, aten.bmm.dtype)
+def multiply(op: Operation, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Value:
+    _check_dtypes(a, b)
+    return _product(a, b, op.dtype)
 
 
-def _grown(x: Tensor, extra: Sequence[int]) -> Tensor:
-    """With zeros after its rows and columns. A gradient is padded once for both of the products that read it."""
-    if not any(extra):
-        return x
-    if x.rank == 2 and _is_row_major(_transposed(x)) and not _is_row_major(x):
-        return _transposed(_grown(_transposed(x), extra[::-1]))
-    key = (x.root, x.offset, x.shape, x.strides, *extra)
-    if key not in x.graph.padded:
-        padded = pad(x, [0] * len(extra), extra, 0)
-        x.graph.padded[key] = Tensor(padded, _contiguous(padded.shape))
-    return x.graph.padded[key]
+def _is_bias(addend: Tensor, op: Operation) -> bool:
+    return op.dtype.itemsize == 2 and len(op.shape) > 1 and addend.shape == op.shape[-1:] and addend.strides == (1,)
 
 
-@feeds(aten.mm.default, aten.addmm.default)
-def aligned_product(op: Operation, *operands: Tensor, **factors: Any) -> Any:
-    """The fast kernels need every row of every operand to start on a 16-byte boundary."""
-    *bias, a, b = operands
-    (rows, depth), columns = a.shape, b.shape[1]
-    m, k, n = (op.graph.hint(size) for size in (rows, depth, columns))
-    more_rows = 0 if _is_row_major(a) else _shortfall(rows, a.dtype)
-    more_depth = _shortfall(depth, a.dtype) if _is_row_major(a) or not _is_row_major(b) else 0
-    more_columns = _shortfall(columns, a.dtype)
-    uses_matrix_units = a.dtype.itemsize == 2 or (
-        a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    is_large = min(m, k, n) >= _LEAST_REUSE and m * k * n >= _LEAST_MULTIPLICATIONS
-    if not (uses_matrix_units and is_large and (more_rows or more_depth or more_columns)):
-        return NotImplemented
-    if any(each.shape != (columns,) for each in bias):
-        return NotImplemented
-
-    padded = [
-        *(_grown(each, [more_columns]) for each in bias),
-        _grown(a, [more_rows, more_depth]),
-        _grown(b, [more_depth, more_columns]),
-    ]
-    shape = (rows + more_rows, columns + more_columns)
-    (product,) = op.call([Result(op.dtype, shape, _contiguous(shape))], *padded, **factors)
-    return product.slice(0, 0, rows).slice(1, 0, columns)
+@feeds(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def multiply_and_add(
+    op: Operation, addend: Tensor, a: Tensor, b: Tensor, beta: Operand = 1, alpha: Operand = 1
+) -> Value:
+    """Rounds once, as cuBLAS does. A factor of 0 leaves its operand out, with any NaN in it."""
+    _check_dtypes(a, b, addend)
+    if not isinstance(beta, int | float) or not isinstance(alpha, int | float) or alpha == 0:
+        raise Unsupported("its factors change, or its product counts for nothing")
+    spread = addend.expand(op.shape)
+    if alpha == 1 and (beta == 0 or (beta == 1 and _is_bias(addend, op))):
+        return _product(a, b, op.dtype, addend if beta else None)
+    scaled = _product(a, b, torch.float32) * alpha
+    if beta == 0:
+        return scaled
+    return scaled + spread.widened() if beta == 1 else fma(spread.widened(), beta, scaled)

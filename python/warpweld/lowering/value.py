@@ -72,7 +72,8 @@ def flat_position(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 class Graph:
     """A graph under construction."""
 
-    def __init__(self) -> None:
+    def __init__(self, place: int | str, matmul: str) -> None:
+        self.place, self.matmul = place, matmul  # A GPU or an architecture; the option of that name.
         self.builder = _core.GraphBuilder()
         self.hints: list[int] = []  # Each symbol's value in the call that was traced.
         self.assumptions: set[Expr] = set()  # Conditions on symbols, which each call checks.

@@ -47,7 +47,7 @@ std::string kernel_name(std::string_view scheduler, const Segment& segment) {
     }
   }
   if (costliest != nullptr) words.push_back(costliest->name);
-  if (words.size() == 1) words.emplace_back("copy");
+  if (words.size() == 1 && !segment.multiplies()) words.emplace_back("copy");
   return join(words, "_");
 }
 

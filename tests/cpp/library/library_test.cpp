@@ -41,6 +41,23 @@ TEST_F(Library, TakesScalarsUpdatesInputsAndWritesStridedOutputs) {
   EXPECT_THAT(out, ElementsAre(0, 10, 0, -2, 0, -3));
 }
 
+TEST_F(Library, MultipliesInAGeneratedKernelOrInTheLibrary) {
+  const Value x = definition.input(Float32, {2, 4}), weight = definition.input(Float32, {3, 4});
+  definition.output(maximum(matmul(x, permute(weight, {1, 0}), true), 0));
+  std::vector<float> rows = {1, 2, 3, 4, -1, 0, 0, 1}, weights = {1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 2};
+  for (const MatmulMode mode : {MatmulMode::Generated, MatmulMode::Library}) {
+    std::vector<float> out(6, -1);
+    const Function layer(runtime, definition, {.matmul = mode});
+    layer(on_emulator(), {{rows.data(), Float32, {2, 4}}, {weights.data(), Float32, {3, 4}}},
+          {{out.data(), Float32, {2, 3}}});
+    EXPECT_THAT(out, ElementsAre(10, 1, 8, 0, 0, 2));
+    const ProgramReport report = layer.explain(device_named("sm_90"));
+    EXPECT_EQ(report.kernels.size(), 1U);
+    EXPECT_EQ(report.library_calls.size(), mode == MatmulMode::Library ? 1U : 0U);
+  }
+  EXPECT_THAT([&] { matmul(x, x); }, throws_with<UserError>("cannot multiply", "(2, 4)"));
+}
+
 TEST_F(Library, NamesEachMisuse) {
   const Value x = definition.input(Int32, {4}), foreign = Definition().input(Int32, {4});
   EXPECT_THAT([&] { x * 0.5; }, throws_with<UserError>("0.5", "int32"));

@@ -1,0 +1,196 @@
+// The GEMM of sm_90a. One block on each multiprocessor walks over tiles. Its producer warp streams 128 bytes of K
+// at a time through a ring of stages with TMA, ahead into the next tile, and two consumer warpgroups multiply.
+#pragma once
+
+#include "matmul/epilogue.cuh"
+#include "shared_memory.cuh"
+#include "tensor_copy.cuh"
+#include "warp_specialisation.cuh"
+
+namespace ww::gemm {
+
+// What a Pass's `left` and `right` are given here: a box to load, from this element on, for so many blocks.
+template <int Blocks>
+struct Box : Element {
+  SharedAddress target;
+  Barrier full;
+
+  template <class... Coordinates>
+  __device__ __forceinline__ void load(const TensorMap& map, Coordinates... coordinates) const {
+    if constexpr (Blocks == 1)
+      tensor_load(target, map, full, int(coordinates)...);
+    else
+      tensor_multicast(target, map, full, (1 << Blocks) - 1, int(coordinates)...);
+  }
+};
+
+template <Config C>
+class WgmmaGemm {
+  using Stages = Ring<C.stages, C.stage_bytes(), C.cluster>;
+  static constexpr bool takes_turns = C.schedule == Schedule::PingPong;
+  static constexpr int staging_start = Stages::bytes, barriers_start = staging_start + 8 * C.staging_bytes;
+
+ public:
+  static constexpr int shared_bytes = barriers_start + Stages::barrier_bytes + 16;
+
+  template <class... Problems>
+  __device__ __forceinline__ static void run(const Problems&... problems) {
+    WgmmaGemm block(dynamic_shared_memory());
+    specialise_warps<2>(
+        [&] {
+          (block.produce(problems), ...);
+          block.ring_.outlive_peers();
+        },
+        [&](int warp) { (block.consume(problems, warp), ...); });
+  }
+
+ private:
+  __device__ __forceinline__ explicit WgmmaGemm(SharedAddress memory)
+      : ring_(memory, memory + barriers_start), turns_(memory + barriers_start + Stages::barrier_bytes) {
+    if (takes_turns && threadIdx.x == 0) barrier_init(turn_of(0), 4), barrier_init(turn_of(1), 4);
+    ring_.initialise(4 * C.groups_on_tile());
+  }
+
+  __device__ __forceinline__ Barrier turn_of(int group) const { return Barrier(turns_ + 8 * group); }
+
+  template <class Problem>
+  __device__ __forceinline__ void produce(const Problem& problem) {
+    problem.for_each_tile(unit_, [&](const Tile& tile) {
+      load(problem, problem.first, tile);
+      if constexpr (Problem::has_second_pass) load(problem, problem.second, tile);
+    });
+  }
+
+  template <class Problem, class P>
+  __device__ __forceinline__ void load(const Problem& problem, const P& pass, const Tile& tile) {
+    const Steps steps = problem.steps(pass, tile);
+#pragma unroll 1
+    for (int step = steps.first; step < steps.first + steps.count; ++step) {
+      ring_.fill(C.stage_bytes(), [&](SharedAddress stage, Barrier full) {
+        const int k = step * P::step_depth;
+#pragma unroll
+        for (int row = 0; row < C.rows; row += P::form.left_is_k_major ? C.rows : 64)
+          pass.left(Box<1>{{tile.batch, 0, tile.row * C.rows + row, k}, stage + row * 128, full});
+        load_right<Problem::part_columns>(pass, tile, k, stage + C.rows * 128, full);
+      });
+    }
+  }
+
+  // Each block of a cluster loads a share of the rows of shared memory: of the columns, or else of K.
+  template <int PartColumns, class P>
+  __device__ __forceinline__ static void load_right(const P& pass, const Tile& tile, int k, SharedAddress target,
+                                                    Barrier full) {
+    constexpr bool is_k_major = P::form.right_is_k_major;
+    constexpr int own_columns = is_k_major ? C.columns / C.cluster : C.columns;
+    const u32 rank = blockIdx.x % C.cluster;
+    const u32 first_column = is_k_major ? rank * own_columns : 0;
+    const u32 skipped_k = is_k_major ? 0 : rank * (P::step_depth / C.cluster);
+#pragma unroll
+    for (int own = 0; own < own_columns; own += P::form.box_columns) {
+      const u32 column = first_column + own;
+      const Element corner = {tile.batch, int(column / PartColumns),
+                              int(tile.column * PartColumns + column % PartColumns), int(k + skipped_k)};
+      pass.right(Box<C.cluster>{corner, target + (column + skipped_k) * 128, full});
+    }
+  }
+
+  template <class Problem>
+  __device__ __forceinline__ void consume(const Problem& problem, int warp) {
+    const int group = warp / 4, group_row = takes_turns ? 0 : group * (C.rows / 2);
+    const int first_row = group_row + warp % 4 * 16;
+    Epilogue<C, Problem> epilogue(problem, shared_memory<u8>(staging_start + warp * C.staging_bytes), first_row);
+    bool owes_epilogue = false;
+
+    // `between(step)` comes before each step but the first, and `after` once the last has started.
+    const auto multiply = [&]<class P>(const P& pass, Held<C, P>& held, const Tile& tile, auto between, auto after) {
+      HeldBias<C, P> bias;
+      float sums[C.slabs()][C.columns / 2];
+      Barrier in_use = start_step<P>(sums, group_row, false);
+      bias.load(problem, pass, tile, first_row);
+      const int steps = problem.steps(pass, tile).count;
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        between(step);
+        const Barrier next = start_step<P>(sums, group_row, true);
+        wgmma_wait<1>();
+        Stages::release(in_use);
+        in_use = next;
+      }
+      after();
+      wgmma_wait<0>();
+#pragma unroll
+      for (auto& slab : sums) pin(slab);
+      Stages::release(in_use);
+      held.take(sums, bias);
+    };
+    const auto deferred_piece = [&](int step) {
+      if constexpr (C.schedule == Schedule::Deferred) {
+        if (owes_epilogue && step <= epilogue.pieces) epilogue.run_piece(step - 1);
+      }
+    };
+    const auto end_turn = [&] {
+      if (takes_turns && elected()) barrier_arrive(turn_of(1 - group));
+    };
+
+    problem.for_each_tile(unit_, [&](const Tile& tile) {
+      if (takes_turns && !await_turn(problem, tile, group)) return;
+      if constexpr (Problem::has_second_pass) {
+        multiply(problem.first, epilogue.first, tile, [](int) {}, [] {});
+        multiply(problem.second, epilogue.second, tile, [](int) {}, end_turn);
+      } else {
+        multiply(problem.first, epilogue.first, tile, deferred_piece, end_turn);
+      }
+      epilogue.begin(tile);
+      owes_epilogue = C.schedule == Schedule::Deferred;
+      if constexpr (C.schedule != Schedule::Deferred) epilogue.run();
+    });
+    if (owes_epilogue) epilogue.run();
+  }
+
+  // False if the tile is the other warpgroup's. Taking turns also keeps one from waiting two phases ahead of the
+  // ring.
+  template <class Problem>
+  __device__ __forceinline__ bool await_turn(const Problem& problem, const Tile& tile, int group) {
+    const u32 turn = tiles_seen_++;
+    if (turn % 2 == group) {
+      barrier_wait(turn_of(group), (turn + 1) / 2 % 2 ^ 1);
+      return true;
+    }
+    ring_.pass_over(problem.steps(problem.first, tile).count);
+    if constexpr (Problem::has_second_pass) ring_.pass_over(problem.steps(problem.second, tile).count);
+    return false;
+  }
+
+  // Starts the products of the next stage as one group, and returns the barrier that releases that stage.
+  template <class P>
+  __device__ __forceinline__ Barrier start_step(float (&sums)[C.slabs()][C.columns / 2], int group_row, bool add) {
+    constexpr Major left = P::form.left_is_k_major ? Major::K : Major::MN;
+    constexpr Major right = P::form.right_is_k_major ? Major::K : Major::MN;
+    const u32 chunks = ring_.offset() / 16;
+    const auto a = MatrixDescriptor(SharedTile<(left == Major::K ? C.rows : 64)>{ring_.start() + group_row * 128})
+                       .after_chunks(chunks);
+    const auto b = MatrixDescriptor(SharedTile<(right == Major::K ? C.columns : 64)>{ring_.start() + C.rows * 128})
+                       .after_chunks(chunks);
+    ring_.wait();
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 64; k += 16) {
+#pragma unroll
+      for (int slab = 0; slab < C.slabs(); ++slab) {
+        wgmma<typename P::Type, left, right>(sums[slab], left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
+                                             right == Major::K ? b.from(0, k) : b.from(k, 0), add || k > 0);
+      }
+    }
+    wgmma_commit();
+    const Barrier empty = ring_.empty();
+    ring_.advance();
+    return empty;
+  }
+
+  Stages ring_;
+  const SharedAddress turns_;
+  u32 unit_ = blockIdx.x / C.cluster;
+  u32 tiles_seen_ = 0;
+};
+
+}  // namespace ww::gemm

@@ -1,0 +1,138 @@
+#include "schedule/matmul/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/integers.h"
+#include "base/text.h"
+#include "schedule/matmul/cost.h"
+
+namespace warpweld::matmul {
+namespace {
+
+using enum Skeleton;
+
+constexpr int most_stages = 8;
+constexpr int most_sum_registers = 192;  // Of the 240 that a consumer has.
+constexpr int fewest_steps_in_split = 8;
+constexpr int panel_columns = 64;  // Of an operand that is not K-major.
+
+// clang-format off
+constexpr Tiling shapes[] = {
+    {PingPong, 128, 192},    {PingPong, 128, 160},    {PingPong, 128, 128},    {PingPong, 128, 96},
+    {PingPong, 128, 64},     {PingPong, 64, 256},     {PingPong, 64, 128},     {PingPong, 64, 64},
+    {Deferred, 128, 256},    {Deferred, 128, 224},
+    {Cooperative, 128, 256}, {Cooperative, 256, 128}, {Cooperative, 128, 192}, {Cooperative, 128, 128},
+    {Cooperative, 128, 64},
+    {Multistage, 128, 128},  {Multistage, 128, 64},   {Multistage, 64, 128},   {Multistage, 64, 64},
+};
+// clang-format on
+
+// At any size of this class.
+std::int64_t fewest_steps(const Work& work, Facts& facts) {
+  const Pass& pass = work.passes.front();
+  return divide_up(facts.range(work.leader(pass).depth).lowest, work.step_depth(pass));
+}
+
+bool keeps_float32(const Work& work, const Tiling& tiling, const Pass& pass) {
+  return tiling.splits > 1 || !work.is_rounded(pass);
+}
+
+// Sums that stay float32 leave the epilogue no registers of their own, where rounded ones free half.
+bool fits_registers(const Work& work, const Tiling& tiling) {
+  const int sums = tiling.slabs() * tiling.columns / 2;
+  const auto held = [&](const Pass& pass) { return keeps_float32(work, tiling, pass) ? sums : sums / 2; };
+  const Pass &first = work.passes.front(), &last = work.passes.back();
+  const int earlier = work.passes.size() > 1 || tiling.skeleton == Deferred ? held(first) : 0;
+  const int in_epilogue = held(last) + (work.passes.size() > 1 ? held(first) : 0);
+  return earlier + sums <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
+}
+
+bool suits(const Work& work, const Tiling& tiling, const Target& target) {
+  const int part_columns = tiling.columns / work.parts();
+  const bool has_wgmma = target.device.has_wgmma && std::ranges::all_of(work.passes, [&](const Pass& pass) {
+    return is_narrow_float(work.leader(pass).factor_dtype);
+  });
+  const bool splits_panels = std::ranges::any_of(work.passes, [&](const Pass& pass) {
+    return !pass.right_is_k_major && (tiling.uses_wgmma() ? part_columns : tiling.columns) % panel_columns != 0;
+  });
+  if ((tiling.uses_wgmma() && !has_wgmma) || part_columns % 32 != 0 || splits_panels) return false;
+  if (tiling.cluster > (tiling.uses_wgmma() ? target.device.max_cluster_blocks : 1)) return false;
+  if (tiling.skeleton == Deferred) {  // Each piece of the last tile needs a step of this one.
+    const int pieces = part_columns / 32;
+    if (work.passes.size() > 1 || fewest_steps(work, target.facts) <= pieces)
+      return false;
+  }
+  return fits_registers(work, tiling);
+}
+
+// Returns whether the device has room for enough stages.
+bool lay_out_shared_memory(const Work& work, Tiling& tiling, const Device& device) {
+  int bytes_of_column = 0;  // In a piece of each product.
+  for (const Pass& pass : work.passes)
+    bytes_of_column += 16 * work.parts() * (keeps_float32(work, tiling, pass) ? 4 : 2);
+  const auto lay_out = [&](int piece_columns) {
+    tiling.piece_columns = piece_columns;
+    tiling.staging_bytes = piece_columns * bytes_of_column;
+    tiling.stages = tiling.uses_wgmma() ? most_stages : 3;
+    while (tiling.stages > 0 && tiling.shared_bytes() > device.shared_bytes_per_block) --tiling.stages;
+    return tiling.stages;
+  };
+  // Wide pieces store whole cache lines, but are not worth a stage.
+  const bool may_be_wide = work.width == 8 && tiling.splits == 1 && tiling.skeleton != Deferred &&
+                           tiling.columns / work.parts() % 64 == 0 && bytes_of_column <= 64;
+  const int stages = lay_out(32);
+  if (may_be_wide && lay_out(64) < std::min(stages, 5)) lay_out(32);
+  return tiling.uses_wgmma() ? tiling.stages >= 3
+                             : tiling.stages >= 2 && 4 * tiling.staging_bytes <= tiling.shared_bytes();
+}
+
+// So many that one wave is about full, if tiles are few and K is long.
+int useful_splits(const Work& work, const Tiling& tiling, const Target& target) {
+  if (work.passes.size() > 1 || tiling.skeleton == Deferred) return 1;
+  const std::int64_t places = target.device.multiprocessors / tiling.cluster;
+  const auto units = static_cast<std::int64_t>(modelled_units(work, tiling, target.facts));
+  return clamped(fewest_steps(work, target.facts) / fewest_steps_in_split, 1, places / std::max<std::int64_t>(units, 1));
+}
+
+}  // namespace
+
+int Tiling::shared_bytes() const {
+  return stages * stage_bytes() + (uses_wgmma() ? 8 * staging_bytes + 16 * stages + 16 : 0);
+}
+
+Expr count_units(const Work& work, const Tiling& tiling) {
+  const Geometry& geometry = work.geometry;
+  return geometry.batch.extent() * tiling.splits * ceil_div(geometry.rows.extent(), tiling.rows * tiling.cluster) *
+         ceil_div(geometry.columns.extent(), tiling.columns / work.parts());
+}
+
+int box_columns(const Work& work, const Pass& pass, const Tiling& tiling) {
+  if (!pass.right_is_k_major) return panel_columns;
+  return std::gcd(tiling.columns / std::max(work.parts(), tiling.cluster), work.short_run);
+}
+
+std::vector<Tiling> list_tilings(const Work& work, const Target& target) {
+  std::vector<Tiling> tilings;
+  const auto consider = [&](Tiling tiling) {
+    const bool is_possible = suits(work, tiling, target) && lay_out_shared_memory(work, tiling, target.device);
+    if (is_possible) tilings.push_back(tiling);
+    return is_possible;
+  };
+  for (Tiling tiling : shapes) {
+    for (const int cluster : {1, 2}) {
+      tiling.cluster = cluster, tiling.splits = 1;
+      if (consider(tiling) && (tiling.splits = useful_splits(work, tiling, target)) > 1) consider(tiling);
+    }
+  }
+  return tilings;
+}
+
+std::string describe(const Tiling& tiling) {
+  constexpr const char* names[] = {"cooperative", "deferred", "ping-pong", "mma.sync"};
+  return concat(names[static_cast<int>(tiling.skeleton)], " ", tiling.rows, " x ", tiling.columns, ", ",
+                tiling.stages, " stages", tiling.cluster > 1 ? ", multicast" : "",
+                tiling.splits > 1 ? concat(", K split in ", tiling.splits) : "");
+}
+
+}  // namespace warpweld::matmul

@@ -1,0 +1,45 @@
+// A segment as a generated GEMM: passes over K, and an epilogue.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "schedule/matmul/geometry.h"
+
+namespace warpweld::matmul {
+
+// Products that share their left factor. Each has a part of a tile's columns.
+struct Pass {
+  std::vector<TermId> products;
+  bool left_is_k_major, right_is_k_major;
+};
+
+enum class Reduction : std::uint8_t {
+  None,
+  OfRows,     // Along all columns: a tile leaves a partial result for each of its rows.
+  OfColumns,  // Along all rows: a warp leaves one for each of its columns.
+};
+
+struct Work {
+  Segment segment;  // With factors swapped, if that makes the largest store run along the columns.
+  Geometry geometry;
+  std::vector<Pass> passes;  // One or two, with as many products each.
+  Reduction reduction = Reduction::None;
+  int short_run = 0;  // If the columns are several runs, a length that divides each.
+  int width = 1;  // Of the epilogue's vectors.
+
+  int parts() const { return static_cast<int>(passes.front().products.size()); }
+  const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
+  bool is_rounded(const Pass& pass) const { return is_narrow_float(segment[pass.products.front()].dtype); }
+  bool has_bias(const Pass& pass) const;
+  int step_depth(const Pass& pass) const { return step_bytes / size_of(leader(pass).factor_dtype); }
+
+  static constexpr int step_bytes = 128;  // Of K, in one stage.
+};
+
+std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts);
+
+// Whether TMA and cp.async can load it: each of its lines starts on a 16-byte boundary.
+bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype, Facts& facts);
+
+}  // namespace warpweld::matmul

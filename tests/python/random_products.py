@@ -1,0 +1,215 @@
+"""Random matrix products with random epilogues, against eager. For hunt.py, a case is a seed.
+
+Operands are small whole numbers, so sums are exact in any order, and results must equal eager's.
+"""
+
+import math
+import random
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness import BF16, F16, F32, observe, tf32_allowed, twins
+from judging import describe, problems_of, tallied, without_dynamo
+from warpweld._testing import overrides
+
+aten = torch.ops.aten
+PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
+
+
+class ExactProducts(TorchDispatchMode):
+    """Eager may round the parts of a split sum."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket not in PRODUCTS:
+            return op(*args, **kwargs or {})
+        wide = pytree.tree_map_only(torch.Tensor, torch.Tensor.double, args)
+        return op(*wide, **kwargs or {}).to(args[0].dtype)
+
+
+class Writer:
+    def __init__(self, chance, device):
+        self.chance, self.device = chance, device
+        self.dtype = chance.choice([BF16, BF16, BF16, F16, F16, F32])
+        self.args, self.lines, self.results = [], [], []
+        scale = chance.choice([1, 1, 4, 12]) if device == "cuda" else 1
+        self.batch = chance.choice([(), (), (), (2,), (3,)])
+        self.m, self.n = self.size(300 * scale), self.size(300 * scale)
+        self.k = self.size(chance.choice([100, 100, 700]) * min(scale, 4))
+        if chance.random() < 0.15:  # Few tiles and a long K, which is then split.
+            self.m, self.n, self.k = self.size(70), self.size(70), 1024 + self.size(1500)
+
+    def size(self, most):
+        size = 1 if self.chance.random() < 0.05 else self.chance.randint(2, most)
+        unit = self.chance.choice([1, 8, 8, 8, 64, 128])
+        return size if size == 1 else math.ceil(size / unit) * unit
+
+    def tensor(self, *shape, dtype=None, is_usually_plain=True):
+        """A new argument's name. Its axes lie in any order, with gaps and at an offset."""
+        chance, order = self.chance, list(range(len(shape)))
+        if chance.random() < (0.15 if is_usually_plain else 0.5):
+            order[-2:] = order[-2:][::-1]
+        if chance.random() < 0.05:
+            chance.shuffle(order)
+        room = [shape[axis] for axis in order]
+        room[-1] += chance.choice([0, 0, 0, 0, 0, 8, 3, -room[-1] % 8])
+        offset = chance.choice([0, 0, 0, 0, 0, 0, 8, 1])
+        storage = torch.randint(-2, 3, (math.prod(room) + offset,)).to(self.device, dtype or self.dtype)
+        stored = storage[offset:].view(room)[..., : shape[order[-1]]]
+        self.args.append(stored.permute([order.index(axis) for axis in range(len(shape))]))
+        return f"a{len(self.args) - 1}"
+
+    def factor(self, *shape):
+        if self.batch and self.chance.random() < 0.25:
+            return f"{self.tensor(*shape, is_usually_plain=False)}.expand{(*self.batch, *shape)}"
+        return self.tensor(*self.batch, *shape, is_usually_plain=False)
+
+    def product(self, left=None, n=None, k=None):
+        n, k = n or self.n, k or self.k
+        left, right = left or self.factor(self.m, k), self.factor(k, n)
+        add = "torch.baddbmm" if self.batch else "torch.addmm"
+        form = self.chance.choice(["bare", "bare", "bare", "bias", "bias", "addend"])
+        if form == "bare":
+            return f"({left} @ {right})"
+        if form == "bias":
+            return f"{add}({self.tensor(n)}, {left}, {right})"
+        addend = self.tensor(*self.chance.choice([(self.m, n), (self.m, 1), (n,)]))
+        beta, alpha = self.chance.choice([0, 1, -2]), self.chance.choice([1, 0.5])
+        return f"{add}({addend}, {left}, {right}, beta={beta}, alpha={alpha})"
+
+    def whole(self, dtype=None):
+        return self.tensor(*self.batch, self.m, self.n, dtype=dtype)
+
+    def source(self):
+        lines = [f"def fn({', '.join(f'a{i}' for i in range(len(self.args)))}):", *self.lines]
+        return "\n    ".join([*lines, f"return {', '.join(self.results)},"])
+
+
+def one(w):
+    w.lines.append(f"y = {w.product()}")
+
+
+def gate(w):
+    left = w.factor(w.m, w.k)
+    w.lines += [f"p, q = {w.product(left)}, {w.product(left)}", "y = p.clamp(-8, 8) * q"]
+    w.results += w.chance.choice([[], ["p", "q"]])
+
+
+def gate_of_one_weight(w):
+    w.lines.append(f"p = {w.product(n=2 * w.n)}")
+    cut = w.chance.choice(["p.chunk(2, -1)", "p.chunk(2, -1)", "p[..., ::2], p[..., 1::2]"])
+    w.lines += [f"low, high = {cut}", "y = low.clamp(-8, 8) * high"]
+    w.results += w.chance.choice([[], ["p"]])
+
+
+def rotary(w):
+    size = w.chance.choice([32, 64, 64, 80, 128])
+    w.n = size * w.chance.randint(1, 5)
+    cos, sin = (w.tensor(w.m, 1, size) for _ in range(2))
+    w.lines += [
+        f"p = {w.product()}.unflatten(-1, (-1, {size}))",
+        "low, high = p.chunk(2, -1)",
+        f"y = (p * {cos} + torch.cat((-high, low), -1) * {sin}).flatten(-2)",
+    ]
+
+
+def low_rank(w):
+    w.lines.append(f"y = {w.product()} + {w.product(k=w.chance.choice([8, 16, 5, 200]))} * 2")
+
+
+def shared_right(w):
+    right = w.factor(w.k, w.n)
+    w.lines.append(f"y = {w.factor(w.m, w.k)} @ {right} - {w.factor(w.m, w.k)} @ {right}")
+
+
+def own_operand(w):
+    """Near misses: the epilogue uses, or overwrites, what the product reads."""
+    w.n = w.k
+    x = w.tensor(*w.batch, w.m, w.k)
+    w.lines += [f"x = {x} {w.chance.choice(['', '+ 1'])}", f"y = {w.product('x')} + x"]
+    w.lines += w.chance.choice([[], [f"{x}.copy_(y)"]])
+
+
+BEGINNINGS = [one, one, one, one, one, gate, gate, gate_of_one_weight, rotary, low_rank, shared_right, own_operand]
+MIDDLES = [
+    lambda w: f"y = y + {w.whole()}",
+    lambda w: f"y = y * {w.tensor(w.n)}",
+    lambda w: f"y = y - {w.tensor(w.m, 1)}",
+    lambda w: f"y = y.masked_fill({w.whole(torch.int8)} > 0, 3)",
+    lambda w: f"y = y.float() + {w.whole(F32)}",
+    lambda w: "y = y.relu()",
+    lambda w: "y = y + y.flip(-1)",
+    lambda w: "y = y.flip(-2) * 2",
+    lambda w: "y = y + y.roll(1, -1)",
+    lambda w: "y = y.tril()",
+    lambda w: f"y = y + {w.tensor(7, w.n)}[{w.tensor(w.m, dtype=torch.int64)}]",
+    lambda w: "y = y - y.amax(-1, keepdim=True)",
+    lambda w: f"{w.whole()}.add_(y)",
+    lambda w: f"{w.tensor(*w.batch, w.m + 2, w.n + 16)}[..., 1:-1, 8:-8] = y",
+]
+ENDINGS = [
+    *["y"] * 6,
+    "y.float()",
+    "y > 0",
+    "y.mT.contiguous()",
+    "y[..., 1:, ::2] + 1",
+    "F.pad(y, (8, 0))",
+    "y.clamp(-8, 8).float().sum(-1)",
+    "y.clamp(-8, 8).float().sum(-2)",
+    "y.clamp(-8, 8).float().flatten(0, -2).sum(0)",
+    "y.sign().float().sum()",
+    "y.amax(-1)",
+    "y.amin(-2)",
+    "y.argmax(-1)",
+    "(y > 0).sum(-1)",
+    "y.float().logsumexp(-1)",
+    "y.float().logsumexp(-2)",
+]
+
+
+def draw(chance, device):
+    writer = Writer(chance, device)
+    chance.choice(BEGINNINGS)(writer)
+    writer.lines += [chance.choice(MIDDLES)(writer) for _ in range(chance.choice([0, 1, 1, 2, 3]))]
+    writer.results += chance.sample(ENDINGS, chance.choice([1, 1, 1, 2]))
+    return writer
+
+
+def cases(options):
+    return options.only or [str(seed) for seed in range(options.seed, options.seed + (options.count or 1000))]
+
+
+def run(name, options):
+    chance = random.Random(name)
+    torch.manual_seed(int(name))
+    writer = draw(chance, options.device)
+    scope = {"torch": torch, "F": F}
+    exec(writer.source(), scope)
+    fn, args, where = scope["fn"], writer.args, []
+    devices = [None] if options.gpu else ["few", "few", "few", "sm_90", "sm_80", "sm_120", "tiny"]
+    target = {
+        "device": chance.choice(devices),
+        "plan": chance.choice([None, 1, 2, 3, 4, 5, 6]),
+        "wide_offsets": chance.random() < 0.1,
+    }
+    settings = {"matmul": chance.choice(["generated"] * 6 + ["auto", "auto", "library"])}
+    with ExactProducts():
+        want = observe(fn, twins(args), False)
+    try:
+        with tf32_allowed(), overrides(**target), tallied(where):
+            torch.compiler.reset() if options.dynamic else None
+            compiled = (
+                torch.compile(fn, backend="warpweld", fullgraph=True, dynamic=True, options=settings)
+                if options.dynamic
+                else without_dynamo(fn, **settings)
+            )
+            got = observe(compiled, twins(args), False)
+        problems = problems_of(got, want, fn, args, False, slack="logsumexp" in writer.source(), strides=False)
+    except Exception as error:
+        problems = [describe(error)]
+    layouts = [(x.dtype, tuple(x.shape), x.stride(), x.storage_offset()) for x in args]
+    about = f"{target}, {settings}, {layouts}\n{writer.source()}"
+    return Counter(["failed" if problems else f"right {where[0]}"]), [f"{p}\n{about}" for p in problems[:1]]
