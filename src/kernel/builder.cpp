@@ -1,11 +1,19 @@
 #include "kernel/builder.h"
 
 #include "base/integers.h"
+#include "kernel/device_names.h"
 
 namespace warpweld {
 namespace {
 
 constexpr std::int64_t shared_alignment = 128;
+
+// ptxas would fuse such a result with its user, wrongly: see `opaque` in device/types.cuh.
+bool selects_integer(ScalarOp op, DType dtype) {
+  using enum ScalarOp;
+  const bool selects = op == Where || op == Maximum || op == Minimum || op == Abs;
+  return selects && !is_float(dtype) && dtype != DType::Bool && dtype != DType::Int64;
+}
 
 }  // namespace
 
@@ -137,10 +145,13 @@ void KernelBuilder::unroll(const Expr& counter, const Body& body) {
 
 Value KernelBuilder::apply(ScalarOp op, DType dtype, std::vector<Value> operands) {
   const ScalarOpTraits& row = traits(op);
-  if (op == ScalarOp::Where) return select(operands[0], operands[1], operands[2]);
+  const auto guarded = [&](const Value& result) {
+    return selects_integer(op, dtype) ? function(cuh::opaque)({result}) : result;
+  };
+  if (op == ScalarOp::Where) return guarded(select(operands[0], operands[1], operands[2]));
   // Signed integers must wrap, which C++'s operators do not promise.
   const bool needs_function = row.infix.empty() || (row.signature == Signature::Any && !is_float(dtype));
-  if (needs_function) return function({"math.cuh", row.name})(std::move(operands));
+  if (needs_function) return guarded(function({"math.cuh", row.name})(std::move(operands)));
   return row.arity == 1 ? prefix(row.infix, operands[0]) : infix(operands[0], row.infix, operands[1]);
 }
 

@@ -134,15 +134,16 @@ Value KernelBuilder::integer(const AtomPtr& atom, DType dtype) {
     case AtomKind::Mod: return division(*atom, dtype);
     case AtomKind::Min:
     case AtomKind::Max: {
-      // ptxas would fuse two of a kind: see `opaque`.
+      // Indices are many, so unlike `apply` this guards only what ptxas is known to get wrong: two of a kind,
+      // and a minus. See `opaque`.
       const auto operand = [&](const Expr& e) {
-        const Atom* inner = e.as_atom();
-        const bool is_chained =
-            inner != nullptr && inner->kind == atom->kind && !inner->on_host && dtype == DType::Int32;
-        return is_chained ? function(cuh::opaque)({integer(e, dtype)}) : integer(e, dtype);
+        if (on_host(e) || dtype != DType::Int32) return integer(e, dtype);
+        const bool is_chained = e.as_atom() != nullptr && e.as_atom()->kind == atom->kind;
+        const bool is_negated = (-e).as_atom() != nullptr;
+        return is_chained || is_negated ? function(cuh::opaque)({integer(e, dtype)}) : integer(e, dtype);
       };
-      return apply(atom->kind == AtomKind::Min ? ScalarOp::Minimum : ScalarOp::Maximum, dtype,
-                   {operand(atom->left), operand(atom->right)});
+      const ScalarOp op = atom->kind == AtomKind::Min ? ScalarOp::Minimum : ScalarOp::Maximum;
+      return function({"math.cuh", traits(op).name})({operand(atom->left), operand(atom->right)});
     }
     default: return word(type_of(dtype))({comparison(atom->left, dtype)});
   }

@@ -276,6 +276,21 @@ def test_jit_fuses_flex_attention(new):
     )
 
 
+def test_a_maximum_of_negated_integers_in_a_score_mod_keeps_the_minus(new):
+    """ptxas 13.0 loses it where it fuses two maxima."""
+
+    def score_mod(score, b, h, query, key, ranks):
+        return score + torch.maximum(torch.maximum(ranks[query], -ranks[key]), ranks[h]) / 4
+
+    def attention(q, k, v, ranks):
+        return flex_attention(q, k, v, lambda *each: score_mod(*each, ranks))
+
+    args = *operands(new, 20, size=8), new.integers(-9, 9, 20, dtype=torch.int32)
+    (kernel,) = warpweld.explain(attention, *args).kernels
+    assert kernel.source.count("opaque(maximum(") >= 2
+    check_attention(attention, *args, reference=dense(score_mod), compiled=compile(attention), launches=1)
+
+
 def test_flex_attention_serves_many_lengths(new):
     compiled = compile(lambda q, k, v, blocks: flex_attention(q, k, v, capped, blocks), dynamic=True)
     for length in (140, 400):

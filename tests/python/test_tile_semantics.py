@@ -174,6 +174,19 @@ def test_extremes_of_negated_integers_keep_the_minus(device):
     assert_equal(compiled(x), torch.stack([(-x).amax(1), (-x).amin(1)]))
 
 
+def test_a_maximum_of_a_negated_index_keeps_the_minus(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 32), "int32"), Y: T.Tensor((32, 32), "int32")):
+        with T.Kernel(32, threads=32) as i:
+            for j in T.Parallel(32):
+                Y[i, j] = T.max(T.max(i - 20, -j), X[i, j])
+
+    x, compiled = whole_numbers(device, 32, 32, dtype="int32") - 10, build(kernel)
+    assert "opaque(-" in compiled.get_kernel_source()
+    index = torch.arange(32, device=device)
+    assert_equal(compiled(x), torch.maximum(index[:, None] - 20, -index).maximum(x))
+
+
 @pytest.mark.parametrize("dtype", ["float32", thorough("float16"), thorough("float64")])
 def test_a_nan_wins_a_reduction_unless_it_is_told_not_to_propagate(device, dtype):
     @T.prim_func

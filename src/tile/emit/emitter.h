@@ -45,7 +45,6 @@ struct Emitter {
   Expr index(const Term& term) { return in_kernel(indices.of(term)); }
 
   Value value(const Term& term);
-  Value apply(ScalarOp op, DType dtype, std::vector<Value> operands);  // The builder's, made safe from ptxas.
   Value condition(const Term& term);
   Value unrounded(const Term& term, DType dtype);  // For a store that rounds to `dtype` itself.
 

@@ -56,7 +56,7 @@ class FoldEmitter {
   Value total_at(const Expr& slot) { return e_.buffers.at(fold_.result)[b_.integer(slot)]; }
 
   void take_in(const Value& total, const Value& value) {
-    b_.assign(total, e_.apply(operator_of(fold_.combiner, fold_.skips_nan), dtype_, {total, value}));
+    b_.assign(total, b_.apply(operator_of(fold_.combiner, fold_.skips_nan), dtype_, {total, value}));
   }
 
   void combine_own() {

@@ -61,7 +61,7 @@ Value apply_operator(Emitter& e, const Term& term) {
   }
   std::vector<Value> operands;
   for (const Term& operand : x) operands.push_back(e.value(operand));
-  Value result = e.apply(term->op, dtype, std::move(operands));
+  Value result = e.b.apply(term->op, dtype, std::move(operands));
   if (is_float(term->dtype) || traits(term->op).signature == Signature::Predicate) return result;
   return size_of(dtype) < 4 ? word(type_of(dtype))({result}) : result;  // C++ has widened it.
 }
@@ -114,14 +114,6 @@ bool needs_rounding(const Emitter& e, const Term& term) {
 Value Emitter::value(const Term& term) {
   const Value result = compute(*this, term);
   return needs_rounding(*this, term) ? b.cast(result, term->dtype) : result;
-}
-
-Value Emitter::apply(ScalarOp op, DType dtype, std::vector<Value> operands) {
-  using enum ScalarOp;
-  const Value result = b.apply(op, dtype, std::move(operands));
-  const bool selects = op == Where || op == Maximum || op == Minimum || op == Abs;
-  const bool may_fuse = selects && !is_float(dtype) && dtype != DType::Bool && dtype != DType::Int64;
-  return may_fuse ? b.function(cuh::opaque)({result}) : result;
 }
 
 Value Emitter::condition(const Term& term) {
