@@ -61,7 +61,7 @@ Driver::Driver(const Settings& settings)
     : library_(std::array{settings.driver_path.empty() ? "libcuda.so.1" : settings.driver_path},
                "the NVIDIA driver", remedy),
       version_(supported_version(library_)) {
-  if (version_ >= CudaVersion{12, 4}) green_context_of.emplace(library_, "cuStreamGetGreenCtx");
+  if (version_ >= CudaVersion{12, 5}) contexts_of_.emplace(library_, "cuStreamGetCtx_v2");
   const cu::Status status = init.address(0);
   if (status == cu::Status::NoDevice) return;
   if (status != cu::Status::Success) fail(status, "starting the NVIDIA driver");
@@ -79,11 +79,31 @@ std::string Driver::describe_failure(cu::Status status, std::string_view action)
                 static_cast<int>(status), ").", advice_for(status));
 }
 
+cu::Context Driver::owner_of_green(Stream stream) const {
+  cu::Context owner = nullptr;
+  cu::GreenContext green = nullptr;
+  if (!contexts_of_ || contexts_of_->address(stream, &owner, &green) != cu::Status::Success) return nullptr;
+  return green != nullptr ? owner : nullptr;
+}
+
 ContextScope::ContextScope(const Driver& driver, cu::Context context) : driver_(driver) {
+  if (is_elsewhere_than(context)) push(context);
+}
+
+ContextScope::ContextScope(const Driver& driver, cu::Context context, Stream stream) : driver_(driver) {
+  if (is_elsewhere_than(context) && (stream != nullptr || driver.owner_of_green(stream) != context))
+    push(context);
+}
+
+bool ContextScope::is_elsewhere_than(cu::Context context) const {
   cu::Context current = nullptr;
-  driver(driver.current_context, &current);
-  pushed_ = current != context;
-  if (pushed_) driver(driver.push_context, context);
+  driver_(driver_.current_context, &current);
+  return current != context;
+}
+
+void ContextScope::push(cu::Context context) {
+  driver_(driver_.push_context, context);
+  pushed_ = true;
 }
 
 ContextScope::~ContextScope() {

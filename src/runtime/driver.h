@@ -120,6 +120,9 @@ class Driver {
   [[noreturn]] void fail(cu::Status status, std::string_view action) const;
   std::string describe_failure(cu::Status status, std::string_view action) const;
 
+  // If the stream is of a green context, the primary context of which that is a part. Otherwise null.
+  cu::Context owner_of_green(Stream stream) const;
+
   Call<unsigned> init{library_, "cuInit"};
   Call<cu::Status, const char**> error_text{library_, "cuGetErrorString"};
   Call<int*> count_devices{library_, "cuDeviceGetCount"};
@@ -151,7 +154,6 @@ class Driver {
   Call<void*, const void*, std::size_t, Stream> copy{library_, "cuMemcpyDtoDAsync_v2"};
 
   Call<Stream, cu::CaptureStatus*> capture_status{library_, "cuStreamIsCapturing"};
-  std::optional<Call<Stream, cu::GreenContext*>> green_context_of;  // From CUDA 12.4 on.
   Call<cu::CaptureMode*> exchange_capture_mode{library_, "cuThreadExchangeStreamCaptureMode"};
 
   Call<cu::Event*, unsigned> create_event{library_, "cuEventCreate"};
@@ -161,6 +163,7 @@ class Driver {
   Call<cu::Event> destroy_event{library_, "cuEventDestroy_v2"};
 
  private:
+  std::optional<Call<Stream, cu::Context*, cu::GreenContext*>> contexts_of_;  // From CUDA 12.5 on.
   int gpu_count_ = 0;
 };
 
@@ -168,10 +171,17 @@ class Driver {
 class ContextScope {
  public:
   ContextScope(const Driver& driver, cu::Context context);
+
+  // For work on a stream. The null stream is that of the current context, so a green part of `context` stays.
+  ContextScope(const Driver& driver, cu::Context context, Stream stream);
+
   ContextScope(const ContextScope&) = delete;
   ~ContextScope();
 
  private:
+  bool is_elsewhere_than(cu::Context context) const;
+  void push(cu::Context context);
+
   const Driver& driver_;
   bool pushed_ = false;
 };

@@ -69,6 +69,7 @@ struct Gpu {
   cu::Context context = nullptr;
 
   ContextScope enter() const { return {driver, context}; }
+  ContextScope enter(Stream stream) const { return {driver, context, stream}; }
 
   // These two need its context.
   bool is_capturing(Stream stream) const {
@@ -79,9 +80,7 @@ struct Gpu {
 
   // It does not ask during a capture, which a question may spoil.
   bool is_green(Stream stream) const {
-    if (stream == nullptr || !driver.green_context_of || is_capturing(stream)) return false;
-    cu::GreenContext green = nullptr;
-    return driver.green_context_of->address(stream, &green) == cu::Status::Success && green != nullptr;
+    return !is_capturing(stream) && driver.owner_of_green(stream) != nullptr;
   }
 };
 
@@ -145,7 +144,7 @@ class GpuKernel final : public LoadedKernel {
 
   void launch(const LaunchShape& shape, std::span<void* const> arguments, std::span<const MemoryRange>,
               Stream stream) const override {
-    const ContextScope scope = gpu_.enter();
+    const ContextScope scope = gpu_.enter(stream);
     // The driver may accept such a launch, which would then wait for ever.
     if ((shape.cooperative || shape.cluster_blocks > green_cluster_blocks) && gpu_.is_green(stream))
       throw LaunchRefused(concat("a green context may have no room for ", binary_.name, "."), shape);
@@ -241,7 +240,7 @@ class GpuExecutor final : public Executor {
   }
 
   std::byte* allocate(std::size_t bytes, Stream stream) override {
-    const ContextScope scope = gpu_.enter();
+    const ContextScope scope = gpu_.enter(stream);
     const RelaxedCapture relaxed(driver_);
     void* memory = nullptr;
     driver_(driver_.allocate, &memory, bytes, stream);
@@ -250,7 +249,7 @@ class GpuExecutor final : public Executor {
 
   void free(std::byte* memory, Stream stream) noexcept override {
     try {
-      const ContextScope scope = gpu_.enter();
+      const ContextScope scope = gpu_.enter(stream);
       const RelaxedCapture relaxed(driver_);
       driver_(driver_.free, memory, stream);
     } catch (const SystemError&) {
@@ -263,7 +262,7 @@ class GpuExecutor final : public Executor {
     std::byte* address = memory.data();
     if (memory.size() > most_bytes_cleared_by_kernel ||
         reinterpret_cast<std::uintptr_t>(address) % vector_bytes != 0) {
-      const ContextScope scope = gpu_.enter();
+      const ContextScope scope = gpu_.enter(stream);
       return driver_(driver_.fill, address, 0, memory.size(), stream);
     }
     auto bytes = static_cast<std::uint32_t>(memory.size());
@@ -273,20 +272,20 @@ class GpuExecutor final : public Executor {
   }
 
   void copy(std::span<const std::byte> from, std::byte* to, Stream stream) override {
-    const ContextScope scope = gpu_.enter();
+    const ContextScope scope = gpu_.enter(stream);
     if (!from.empty()) driver_(driver_.copy, to, from.data(), from.size(), stream);
   }
 
   void mark_unwritten(std::span<std::byte>) override {}
 
   bool can_time(Stream stream) override {
-    const ContextScope scope = gpu_.enter();
+    const ContextScope scope = gpu_.enter(stream);
     return !gpu_.is_capturing(stream);
   }
 
   double time(const std::function<void()>& prepare, const std::function<void()>& enqueue,
               Stream stream) override {
-    const ContextScope scope = gpu_.enter();
+    const ContextScope scope = gpu_.enter(stream);
     const RelaxedCapture relaxed(driver_);
     std::vector<Event> events;
     for (int run = 0; run < timed_runs; ++run) {

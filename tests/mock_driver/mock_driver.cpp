@@ -148,8 +148,12 @@ int cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t bytes, void*) {
 }
 
 int cuStreamIsCapturing(void*, int* status) { return answer(status, driver().is_capturing ? 1 : 0); }
-int cuStreamGetGreenCtx(void* stream, void** green) {
-  return answer(green, driver().streams_are_green ? stream : nullptr);
+int cuStreamGetCtx_v2(void* stream, std::intptr_t* context, void** green) {
+  if (stream != nullptr)
+    return answer<std::intptr_t>(context, 1) + answer(green, driver().streams_are_green ? stream : nullptr);
+  const bool is_green = current_context() == &driver().green_context;
+  return answer<std::intptr_t>(context, is_green ? 1 : reinterpret_cast<std::intptr_t>(current_context())) +
+         answer(green, is_green ? current_context() : nullptr);
 }
 int cuThreadExchangeStreamCaptureMode(int* mode) {
   std::swap(*mode, driver().capture_mode);

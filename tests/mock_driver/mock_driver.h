@@ -33,6 +33,7 @@ struct DriverState {
   bool another_thread_captures = false;  // In the mode that forbids other threads to allocate.
 
   std::vector<void*> contexts;  // The thread's stack. That of GPU n is n + 1.
+  char green_context = 0;       // Its address stands for a part of GPU 0.
   std::vector<Launch> launches;
   int capture_mode = 0;
   int live_allocations = 0;

@@ -1,5 +1,6 @@
 """Kernels that need the whole GPU at once: when they are used, and what runs in their place."""
 
+import contextlib
 import ctypes
 import subprocess
 import sys
@@ -167,7 +168,8 @@ def start_waiter(flag, gave_up, stream):
 @pytest.mark.gpu
 @pytest.mark.isolated(seconds=60)
 def test_ordinary_kernels_finish_beside_one_that_waits_for_them():
-    x = torch.randn(64, 256, 56, 56, device="cuda", dtype=F16).to(memory_format=torch.channels_last)
+    x = Tensors("cuda").channels_last(128, 512, 28, 28, dtype=F16)
+    assert cooperates(batch_norm, x)
     flag, gave_up = torch.zeros(2, 1, dtype=torch.int32, device="cuda")
     compiled = warpweld.jit(batch_norm, options={"cooperative": False})
     compiled(x)
@@ -184,13 +186,20 @@ def test_ordinary_kernels_finish_beside_one_that_waits_for_them():
 # On a part of the GPU
 
 
-def use_a_green_context():
+@contextlib.contextmanager
+def on_a_green_context(entered_by):
     from torch.cuda.green_contexts import GreenContext
 
     torch.cuda.synchronize()
     green = GreenContext.create(num_sms=16, device_id=0)
-    torch.cuda.set_stream(green.Stream())
-    return green
+    with contextlib.ExitStack() as stack:
+        if entered_by == "stream":
+            stack.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+            torch.cuda.set_stream(green.Stream())
+        else:
+            green.set_context()  # Work then goes to that context's null stream.
+            stack.callback(green.pop_context)
+        yield
 
 
 def update_then_scan(count, x):
@@ -205,18 +214,21 @@ def update_then_normalise(count, x):
 @pytest.mark.gpu
 @pytest.mark.isolated(seconds=60)
 @pytest.mark.parametrize(
-    ("fn", "shape", "plan"),
-    [(update_then_scan, (1 << 24,), "cooperative"), (update_then_normalise, (64, 1 << 18), "cluster")],
-    ids=["grid", "cluster"],
+    ("fn", "shape", "plan", "entered_by"),
+    [
+        pytest.param(update_then_scan, (1 << 24,), "cooperative", "stream", id="grid"),
+        pytest.param(update_then_scan, (1 << 24,), "cooperative", "context", id="grid_on_the_null_stream"),
+        pytest.param(update_then_normalise, (64, 1 << 18), "cluster", "stream", id="cluster"),
+    ],
 )
-def test_a_call_on_a_green_context_steps_down_and_updates_its_arguments_once(fn, shape, plan):
+def test_a_call_on_a_green_context_steps_down_and_updates_its_arguments_once(fn, shape, plan, entered_by):
     new = Tensors("cuda")
     args = new.whole(1000) / 4096, new.whole(*shape)
     assert any(plan in kernel.plan for kernel in kernels_of(fn, *args))
     compiled = compile(fn)
     check(fn, *args, compiled=compiled, tolerance=1e-3)
-    _green = use_a_green_context()
-    check_calls(fn, [args] * 2, compiled=compiled, tolerance=1e-3)
+    with on_a_green_context(entered_by):
+        check_calls(fn, [args] * 2, compiled=compiled, tolerance=1e-3)
 
 
 if __name__ == "__main__":

@@ -117,6 +117,15 @@ TEST_F(MockGpu, LaunchesInItsOwnContextAndRestoresTheCallers) {
   EXPECT_EQ(driver.waits, 0);
 }
 
+TEST_F(MockGpu, StaysInAGreenContextOfItsOwnForTheNullStream) {
+  driver.contexts = {&driver.green_context};
+  kernel(0).launch({}, {}, {}, nullptr);
+  kernel(1).launch({}, {}, {}, nullptr);
+  EXPECT_EQ(driver.launches.at(0).context, &driver.green_context);
+  EXPECT_EQ(driver.launches.at(1).context, reinterpret_cast<void*>(2));
+  EXPECT_THROW(kernel(0).launch({.cooperative = true}, {}, {}, nullptr), LaunchRefused);
+}
+
 TEST_F(MockGpu, LoadsAKernelOncePerGpu) {
   EXPECT_EQ(&kernel(0), &kernel(0));
   EXPECT_NE(&kernel(0), &kernel(1));
