@@ -21,6 +21,7 @@ COMPILERS: dict[str, dict[str, Any]] = {
     "warpweld": {"backend": "warpweld"},
     "warpweld-tuned": {"backend": "warpweld", "options": {"autotune": True}},
     "warpweld-generated": {"backend": "warpweld", "options": {"matmul": "generated"}},
+    "warpweld-ordinary": {"backend": "warpweld", "options": {"cooperative": False}},
     "warpweld-debug": {"backend": "warpweld", "options": {"debug": True}},
     "warpweld-dynamic": {"backend": "warpweld", "dynamic": True},
 }

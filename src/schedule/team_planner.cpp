@@ -47,10 +47,12 @@ TeamPlan TeamPlanner::with_teams(TeamPlan plan, std::int64_t tiles, std::int64_t
   return plan;
 }
 
-// It reads nearly all of its data twice too, or has so little that its exchange takes as long as a launch.
 bool TeamPlanner::gains_little(const TeamPlan& plan, std::int64_t vectors_of_a_thread, bool stalls) const {
+  // Two passes cost more where the second transposes, or the first has several sweeps.
   if (plan.burst > 1 || std::ranges::count(sweeps_.list, false, &Sweep::is_local) > 2) return false;
-  return stalls || vectors_of_a_thread > 128 || vectors_of_a_thread * slot_bytes_ <= 48;
+  const bool reads_most_twice = vectors_of_a_thread > 128;
+  const bool is_mostly_exchange = vectors_of_a_thread * slot_bytes_ <= 48;
+  return stalls || reads_most_twice || is_mostly_exchange;
 }
 
 std::vector<TeamPlan> plan_teams(const Segment& segment, const Sweeps& sweeps, const Target& target) {
