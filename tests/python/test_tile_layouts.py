@@ -101,3 +101,12 @@ def test_a_layout_that_cannot_hold_for_a_parameter_is_an_error(layout, message):
         def kernel(A: T.Tensor((4, 4), "float32")):
             with T.Kernel(1):
                 T.annotate_layout({A: layout})
+
+
+def test_a_parameter_whose_offsets_would_wrap_takes_no_layout():
+    with pytest.raises(warpweld.UserError, match=r"under 2\^31 elements"):
+
+        @T.prim_func
+        def kernel(A: T.Tensor((1 << 16, 1 << 15), "int8")):
+            with T.Kernel(1):
+                T.annotate_layout({A: lambda i, j: [j, i]})

@@ -56,7 +56,7 @@ def _arrangement(parameter: Argument, forward: Callable[..., Any]) -> ir.Arrange
 
     try:
         ranges = [_Range.of(each) for each in mapped([_Range(0, size - 1) for size in parameter.shape])]
-    except (TypeError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"the layout of '{parameter.name}' must take its {len(parameter.shape)} indices, and use only +, -, "
             f"^, and with positive constants *, //, %, <<, >> and &: {error}."
@@ -79,13 +79,18 @@ def _require_room(parameter: Argument, extents: Sequence[Any]) -> None:
     needed, available = (
         math.prod(size_of(each, "a size") for each in sizes) for sizes in (extents, parameter.shape)
     )
-    fits = at_most(needed, available)
-    problem = (
-        f"the layout of '{parameter.name}' has the shape {tuple(extents)}, which is larger than the tensor"
+    layout = f"the layout of '{parameter.name}' has the shape {tuple(extents)}"
+    _require(at_most(needed, available), f"{layout}, which is larger than the tensor")
+    _require(
+        at_most(available, 2**31 - 1), f"'{parameter.name}' has a layout, so it needs under 2^31 elements"
     )
-    if isinstance(fits, int) and not fits:
+
+
+def _require(condition: Any, problem: str) -> None:
+    """At once if the sizes are constants, and otherwise at each call."""
+    if isinstance(condition, int) and not condition:
         raise UserError(f"{problem}.")
-    current().require(fits, problem)
+    current().require(condition, problem)
 
 
 class _Index(Formula):
@@ -123,10 +128,10 @@ class _Range:
         return _Range(-self.highest, -self.lowest)
 
     def __sub__(self, other: Any) -> _Range:
-        return self + -other
+        return self + -_Range.of(other)
 
     def __rsub__(self, other: Any) -> _Range:
-        return -self + other
+        return _Range.of(other) - self
 
     def __mul__(self, factor: Any) -> _Range:
         factor = factor if isinstance(factor, Formula) else _positive(factor)
@@ -138,11 +143,11 @@ class _Range:
     def __mod__(self, divisor: Any) -> _Range:
         return self if self._lies_below(_positive(divisor)) else _Range(0, divisor - 1)
 
-    def __lshift__(self, bits: Any) -> _Range:
-        return self * 2**bits
+    def __lshift__(self, bits: int) -> _Range:
+        return self * (1 << bits)
 
-    def __rshift__(self, bits: Any) -> _Range:
-        return self // 2**bits
+    def __rshift__(self, bits: int) -> _Range:
+        return self // (1 << bits)
 
     def __and__(self, mask: Any) -> _Range:
         return _Range(0, self.highest if self._lies_below(_positive(mask)) else mask)
