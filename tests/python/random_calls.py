@@ -60,7 +60,7 @@ class Script:
 
 def draw(chance):
     program = chance.choice(["Mlp", "LongProduct", *PROGRAMS])
-    entry = chance.choice(["static", "dynamic", *["jit"] * PROGRAMS[program].takes_jit])
+    entry = chance.choice(["static", "dynamic", "jit"])
     choices = CHOICES | {
         "rows": [5, 8, MOST_ROWS] if entry == "dynamic" else [8, 8, 8, 5],
         "mode": ["training"] * 3 + [chance.choice(list(MODES))] if chance.random() < 0.7 else list(MODES)[1:],

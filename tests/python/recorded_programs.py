@@ -43,7 +43,6 @@ torch.fx.has_side_effect(torch.ops.recorded.effect.default)
 class Program(nn.Module):
     is_recorded = True
     is_random = False
-    takes_jit = True
 
     def __init__(self):
         super().__init__()
@@ -134,8 +133,6 @@ class CustomOperators(Program):
 
 
 class GraphBreak(Program):
-    takes_jit = False
-
     def forward(self, x):
         y = self.linear(x).tanh()
         torch._dynamo.graph_break()

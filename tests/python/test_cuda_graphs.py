@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import random_calls
 import recorded_programs
 import warpweld
-from harness import BF16, F16, F64, Tensors, counted
+from harness import BF16, F16, F32, F64, Tensors, counted
 from recorded_programs import HOST
 from warpweld import errors
 from warpweld.frontend.cudagraphs.obstacles import obstacle
@@ -111,6 +111,16 @@ def test_what_a_replay_would_get_wrong_is_an_obstacle(new, fn, reason):
 @pytest.mark.parametrize("fn", SAFE.values(), ids=SAFE)
 def test_calls_that_only_launch_kernels_are_no_obstacle(new, fn):
     assert obstacle_of(fn, new.normal(8, 8)) is None
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_atens_efficient_attention_is_an_obstacle_in_both_passes_if_it_has_dropout(new, rate):
+    def fn(q):
+        return torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True, rate)[0]
+
+    passes = capture_passes(fn, (new.normal(1, 2, 32, 8).requires_grad_(),), {}, Options(), backward=True)
+    found = [obstacle(each.trace, each.translation, home_device(each.trace)) for each, _ in passes]
+    assert [bool(each and "dropout's seed" in each) for each in found] == [rate > 0] * 2
 
 
 @gpu
@@ -251,14 +261,14 @@ def test_a_users_own_capture_takes_in_a_recorded_function(new):
 
 @gpu
 @pytest.mark.isolated
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_recorded_product_survives_the_freeing_of_workspaces(new, bias):
-    """Inductor frees them all whenever it records."""
+@pytest.mark.parametrize(("dtype", "bias"), [(F32, False), (F32, True), (F16, True)], ids=str)
+def test_a_recorded_product_survives_the_freeing_of_workspaces(new, dtype, bias):
+    """Inductor frees all of PyTorch's whenever it records. Products in float32 use those."""
 
     def fn(a, b):
         return F.linear(a, b, b[0, :16] if bias else None) * 2
 
-    a, b = (new.normal(16, 1 << 17, dtype=F16) / 8 for _ in range(2))
+    a, b = (new.normal(16, 1 << 17, dtype=dtype) / 8 for _ in range(2))
     for _ in range(32):  # Gives every stream of PyTorch's a workspace.
         with torch.cuda.stream(torch.cuda.Stream()):
             fn(a, b)
@@ -284,6 +294,23 @@ def test_recordings_share_a_workspace(new, replays):
             compiled(x, w)
     assert len(replays) == 64
     assert torch.cuda.memory_reserved() - before < 200 << 20
+
+
+@gpu
+def test_recordings_that_lend_nothing_share_their_temporaries(new, replays):
+    def fn(x, w):
+        return (x @ w).relu()
+
+    options = {"cudagraphs": True, "matmul": "library"}
+    compiled, w = torch.compile(fn, backend="warpweld", dynamic=True, options=options), new.whole(64, 1024)
+    inputs, w = [new.whole(rows, 64).half() for rows in range(256, 280)], w.half()
+    want = [fn(x.double(), w.double()).half() for x in inputs]
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in range(3):
+        assert_close([compiled(x, w) for x in inputs], want)
+    assert len(replays) == 2 * len(inputs)
+    assert torch.cuda.memory_reserved() - before < 250 << 20
 
 
 @gpu
@@ -543,7 +570,9 @@ def test_an_argument_that_comes_to_overlap_an_updated_one_is_not_copied(new, rep
 
 
 @gpu
-def test_attention_with_dropout_draws_on_replay_what_a_run_does(new, replays):
+@pytest.mark.filterwarnings("ignore::warpweld.Notice")
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_attention_with_dropout_draws_on_replay_what_a_run_does(new, replays, dtype):
     def play(compiled):
         torch.manual_seed(0)
         seen = []
@@ -557,9 +586,9 @@ def test_attention_with_dropout_draws_on_replay_what_a_run_does(new, replays):
     def fn(q):
         return F.scaled_dot_product_attention(q, q, q, dropout_p=0.2, is_causal=True)
 
-    q = new.normal(2, 2, 128, 64, dtype=BF16).requires_grad_()
+    q = new.normal(2, 2, 128, 64, dtype=dtype).requires_grad_()
     assert_close(play(recorded(fn)), play(torch.compile(fn, backend="warpweld")), atol=0.1, rtol=0.03)
-    assert len(replays) >= 6
+    assert len(replays) >= 6 or dtype == F32  # That is left to ATen, and is not recorded.
 
 
 # The search

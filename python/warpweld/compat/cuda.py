@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -52,11 +52,11 @@ def library_switches() -> tuple[Any, ...]:
     )
 
 
-def begin_capture(graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
+def begin_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Pool | None) -> None:
     """Before PyTorch 2.13, all graphs share tensors for the generator's state, which the first one allocates and each
     writes. If that happens in inference mode, they can be written in no other."""
     if torch.__version__ < "2.13":
         with torch.inference_mode(False):
             graph.register_generator_state(torch.cuda.default_generators[device.index])
     with torch.inference_mode():
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(cast(Any, pool), capture_error_mode="thread_local")

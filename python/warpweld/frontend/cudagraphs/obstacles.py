@@ -33,6 +33,15 @@ _SAFE_NAME = re.compile("|".join(_SAFE_NAMES.split()))
 # Operators of well-known libraries that lack the tag which they need.
 _UNSAFE_NAME = re.compile(r"fbgemm\.(dense_to_jagged|jagged_to_padded_dense)\..*|_dtensor\..*")
 
+# With dropout, these keep their seed on the GPU in a capture and on the host outside one, so a pass that is replayed
+# and one that is not would misread each other's. The numbers are the places of the rate among the arguments.
+_EFFICIENT_ATTENTION = {
+    aten._scaled_dot_product_efficient_attention.default: 5,
+    aten._scaled_dot_product_efficient_attention_backward.default: 9,
+    aten._efficient_attention_forward.default: 8,
+    aten._efficient_attention_backward.default: 11,
+}
+
 _INDEXING = (aten.index, aten.index_put, aten._unsafe_index, aten._unsafe_index_put)
 
 
@@ -74,6 +83,8 @@ def _flaw_of_call(step: Step, trace: Trace) -> str | None:
         return "is tagged cudagraph_unsafe"
     if compat.waits_for_data(operator) or _indexes_by_mask(step) or _has_new_sizes(step, trace):
         return "waits for the GPU"
+    if _has_a_seed_that_moves(step):
+        return "keeps its dropout's seed elsewhere in a capture than outside one"
     return None if _is_known_safe(operator) else "is not known to be safe to record"
 
 
@@ -94,6 +105,11 @@ def _indexes_by_mask(step: Step) -> bool:
     return getattr(step.target, "overloadpacket", None) in _INDEXING and any(
         index is not None and index.type.dtype in (torch.bool, torch.uint8) for index in step.args[1]
     )
+
+
+def _has_a_seed_that_moves(step: Step) -> bool:
+    place = _EFFICIENT_ATTENTION.get(step.target, len(step.args))
+    return place < len(step.args) and step.args[place] != 0
 
 
 def _has_new_sizes(step: Step, trace: Trace) -> bool:

@@ -57,14 +57,17 @@ class Recorder:
         self._stream = _private_stream(self.device)
         self._workspaces = torch.cuda.MemPool()
 
-    def capture(self, work: Callable[[], T], calls_libraries: bool) -> tuple[torch.cuda.CUDAGraph, T]:
+    def capture(
+        self, work: Callable[[], T], calls_libraries: bool, pool: cuda.Pool | None
+    ) -> tuple[torch.cuda.CUDAGraph, T]:
+        """The graph's memory comes from that pool, or else from a new one."""
         graph = torch.cuda.CUDAGraph()
         with self._on_own_stream(), _without_collections():
             # Beginning a capture resets the generator's state on the GPU, which earlier replays may yet read.
             self._stream.wait_stream(self._replay_stream)
             if calls_libraries:
                 self._provide_workspaces()
-            cuda.begin_capture(graph, self.device)
+            cuda.begin_capture(graph, self.device, pool)
             try:
                 result = work()
                 with warnings.catch_warnings():

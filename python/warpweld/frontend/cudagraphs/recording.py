@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from warpweld import compat
+from warpweld.compat.cuda import Pool
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.cudagraphs.loan import Loan
 from warpweld.frontend.cudagraphs.recorder import recorder_for
@@ -123,7 +124,8 @@ class _Results:
 class Recording:
     """Arguments at `fixed` addresses are used where they are. The others are copied in before each replay.
 
-    The first `visible` results are copied out, and the rest are lent.
+    The first `visible` results are copied out, and the rest are lent. Only one that lends nothing may be given
+    another's `pool`.
     """
 
     def __init__(
@@ -134,6 +136,7 @@ class Recording:
         written: Collection[int],
         visible: int,
         stream: torch.cuda.Stream,
+        pool: Pool | None,
     ) -> None:
         self.fixed, self._stream_handle = fixed, stream.cuda_stream
         self._translation = translation  # It owns the constants that the graph reads.
@@ -150,7 +153,9 @@ class Recording:
             step.target is not seeds for step, _ in (*translation.externals, *translation.other_calls)
         )
         try:
-            self._graph, results = recorder.capture(lambda: translation.run(given.copy()), calls_pytorch)
+            self._graph, results = recorder.capture(
+                lambda: translation.run(given.copy()), calls_pytorch, pool
+            )
         finally:
             self._launches = stats().launches - before.launches
             self._fallbacks = stats().fallbacks - before.fallbacks
@@ -161,6 +166,11 @@ class Recording:
     def _count(self, times: int) -> None:
         runtime().count_launches(times * self._launches)
         runtime().count_fallbacks(times * self._fallbacks)
+
+    def pool_to_share(self, stream_handle: int) -> Pool | None:
+        """Between replays, nothing is left in the memory of one that lends nothing."""
+        is_idle = stream_handle == self._stream_handle and not self._results.lent_storages()
+        return self._graph.pool() if is_idle else None
 
     def fits(self, addresses: Mapping[int, int], stream_handle: int) -> bool:
         return stream_handle == self._stream_handle and self.fixed.items() <= addresses.items()

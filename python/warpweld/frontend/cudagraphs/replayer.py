@@ -136,13 +136,23 @@ class Replayer:
         if reason := obstacle(self._trace, translation, self._device):
             self._give_up(reason)
             return None
+        pool = self._shared_pool(stream.cuda_stream)
         try:
-            kind.recording = Recording(translation, arguments, fixed, self._written, self._visible, stream)
+            kind.recording = Recording(
+                translation, arguments, fixed, self._written, self._visible, stream, pool
+            )
         except (UserError, CompilerFault):
             pass  # The plain run meets it too, and knows what to do.
         except Exception as error:
             self._give_up("recording it failed: " + str(error).partition("\n")[0].rstrip("."))
         return kind.recording if kind.recording and kind.recording.can_copy_in(kind.last_addresses) else None
+
+    def _shared_pool(self, stream_handle: int) -> cuda.Pool | None:
+        """Or each set of sizes would hold its own temporaries, among them a workspace of cuBLASLt's."""
+        if self._visible < len(self._trace.results):
+            return None
+        recordings = (kind.recording for kind in self._kinds.values() if kind.recording)
+        return next(filter(None, (each.pool_to_share(stream_handle) for each in recordings)), None)
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
