@@ -48,9 +48,8 @@ def jit(fn: Any = None, *, options: Mapping[str, Any] | None = None) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return fn(*args, **kwargs)
-        if (
-            hook := set_frame_hook(None)
-        ) is not None:  # Dynamo has skipped this frame, but would enter the next.
+        hook = set_frame_hook(None)
+        if hook is not None:  # Dynamo has skipped this frame, but would enter the next.
             try:
                 return call(*args, **kwargs)
             finally:
@@ -61,9 +60,10 @@ def jit(fn: Any = None, *, options: Mapping[str, Any] | None = None) -> Any:
             return likely.run(fn, args, kwargs)
         return traces.call(args, kwargs)
 
-    call.__code__ = call.__code__.replace()  # torch.compile limits how often it traces one code object.
-    cast(Any, call).__wrapped_by_jit__ = fn
-    return call
+    wrapper = cast(Any, call)
+    wrapper.__code__ = wrapper.__code__.replace()  # torch.compile limits how often it traces one code object.
+    wrapper.__wrapped_by_jit__ = fn
+    return wrapper
 
 
 class _Trace:
@@ -72,9 +72,7 @@ class _Trace:
     def __init__(self, capture: Capture, devices: Devices) -> None:
         self.capture, self.holds, self.run = capture, capture.holds, capture.run
         self.devices = devices  # The default ones. Dynamo's guard would see another thread's.
-        self.successor = (
-            self  # That of the call after this one's, last time. Most programs go round in a loop.
-        )
+        self.successor = self  # The trace that came next last time. Most programs go round in a loop.
 
 
 @dataclass
@@ -134,7 +132,7 @@ class _Traces:
         try:
             found = self._call_key(args, kwargs)
         except TypeError:  # An argument holds itself. All such calls are of one kind.
-            found = [None]
+            found = None, []
         if found is None:
             return None
         key = found[0], devices

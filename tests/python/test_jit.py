@@ -341,6 +341,20 @@ def test_counters_and_changing_numbers_stop_the_tracing_soon(new, traces):
     assert before + 12 == CALLS and len(traces) <= 5
 
 
+def test_a_number_in_a_class_that_is_not_read_may_change(new, traces):
+    class Scale:
+        steps = 0
+
+        def __call__(self, x):
+            return x * 2
+
+    fast, x = warpweld.jit(Scale()), new.whole(4)
+    for Scale.steps in range(3):
+        with counted(launches=1):
+            assert_same(fast(x), x * 2)
+    assert len(traces) == 1
+
+
 def test_a_function_that_keeps_a_log_goes_on_in_kernels(new, traces):
     log, x = [], new.whole(4)
 

@@ -28,11 +28,8 @@ import warpweld
 from harness import F64, Tensors, counted, name_of
 from warpweld.errors import notify_once
 
-WHOLE, IN_PIECES, EITHER = (
-    [],
-    [],
-    [],
-)  # Of EITHER, some operators may run in eager, and it may depend on PyTorch's release.
+# Of EITHER, some operators may run in eager, and it may depend on PyTorch's release.
+WHOLE, IN_PIECES, EITHER = [], [], []
 
 
 def among(programs):
@@ -203,6 +200,59 @@ def replaced_functions_and_defaults(wrap, new, x):
 
 
 @among(WHOLE)
+def methods_that_are_replaced_added_and_removed(wrap, new, x):
+    class Base(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+        def __len__(self):
+            return 1
+
+    class Layer(Base):
+        pass
+
+    layer = Layer()
+    fn = wrap(lambda x: layer(x) * len(layer))
+    for change in (
+        lambda: None,
+        lambda: setattr(Base, "forward", lambda self, x: x * 3),
+        lambda: setattr(Layer, "forward", lambda self, x: x * 2),
+        lambda: delattr(Layer, "forward"),
+        lambda: setattr(Base, "__len__", lambda self: 2),
+    ):
+        change()
+        yield fn(x)
+
+
+@among(WHOLE)
+def a_hook_on_all_modules(wrap, new, x):
+    fn = wrap(Scaling(new))
+    yield fn(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result + 1):
+        yield fn(x)
+    yield fn(x)
+
+
+@among(WHOLE)
+def an_attribute_that_comes_to_hide_getattr(wrap, new, x):
+    class Defaults:
+        def __getattr__(self, name):
+            if name not in ("gain", "bias"):
+                raise AttributeError(name)
+            return 2
+
+    class Table(Defaults, dict):
+        pass
+
+    fn = wrap(lambda x, settings: x * settings.gain + getattr(settings, "bias", 0))
+    for settings in (Defaults(), Table()):
+        yield fn(x, settings)
+        for name in ("gain", "bias"):
+            setattr(settings, name, 3)
+            yield fn(x, settings)
+
+
+@among(WHOLE)
 def globals_of_a_script_that_only_calls_itself_main(wrap, new, x):
     scope = {"__name__": "__main__", "gain": 2}
     exec("def fn(x):\n    global calls\n    calls = gain\n    return x * gain", scope)
@@ -240,9 +290,9 @@ def the_history_of_a_tensor(wrap, new, x):
     @wrap
     def fn(x):
         y = x * 2
-        return y, x.is_leaf, x.grad_fn is None
+        return y, x.is_leaf, x.grad_fn is None, x._base is None
 
-    yield fn(x.requires_grad_()), fn(x * 1), fn(x)
+    yield fn(x.requires_grad_()), fn(x * 1), fn(x[:]), fn(x)
 
 
 # NumPy and caches
@@ -457,8 +507,10 @@ def a_gradient_inside_autocast_that_is_looked_at_after_a_break(wrap, new, x):
         with torch.autocast(new.device):
             y = x * 2
             z = y * y
+        print(end="")
+        z = z * 3 + 1
         y.retain_grad()
-        return y, z * 3
+        return y, z
 
     y, z = fn(x.requires_grad_())
     z.sum().backward()

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -209,7 +209,7 @@ class Pieces:
         if converted.guarded_code is not None:
             piece.versions += 1
             # Towards its limit, torch.compile counts only the versions that were made for the frame's own objects.
-            converted.guarded_code.guard_manager.id_matched_objs["<jit>"] = weakref.ref(self)
+            cast(Any, converted.guarded_code.guard_manager).id_matched_objs["<jit>"] = weakref.ref(self)
         return converted
 
 

@@ -5,6 +5,7 @@ Each function here stands around a method of Dynamo's while `jit` traces, and ge
 
 import functools
 import inspect
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -14,8 +15,14 @@ from typing import Any
 import numpy
 import torch
 from torch._dynamo.exc import ObservedAttributeError
-from torch._dynamo.guards import DictGuardManager, GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalSource, is_from_global_source, is_from_local_source
+from torch._dynamo.guards import DictGuardManager, GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import (
+    AttrSource,
+    GlobalSource,
+    GlobalStateSource,
+    is_from_global_source,
+    is_from_local_source,
+)
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -26,6 +33,7 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
 )
 from torch._dynamo.variables.builder import VariableBuilder
+from torch.nn.modules import module as modules
 
 SETTINGS = {
     "assume_dunder_attributes_remain_unchanged": False,
@@ -39,14 +47,18 @@ SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
 }
 
+_UNCHANGING_PACKAGES = {"torch", "numpy", "warpweld", *sys.stdlib_module_names}
+
 
 def wrappers() -> list[tuple[type, str, Callable[..., Any]]]:
     """For one conversion."""
     found: list[tuple[type, str, Callable[..., Any]]] = [
         (VariableBuilder, "__call__", functools.partial(_guard_identity, [])),
+        (VariableBuilder, "__call__", functools.partial(_guard_behaviour, {})),
         (GuardBuilder, "EQUALS_MATCH", _guard_exactly),
         (TensorVariable, "method_attr_grad_fn", _guard_history),
         (TensorVariable, "method_attr_is_leaf", _guard_history),
+        (TensorVariable, "method_attr__base", _guard_history),
         (InstructionTranslatorBase, "_load_attr", _guard_missing_attribute),
         (InstructionTranslatorBase, "call_function", _guard_hasattr),
         (ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
@@ -66,7 +78,14 @@ def _is_guardable(source: Any) -> bool:
 
 
 def _require(guards: Any, guard: Any, condition: Callable[[Any], bool], text: str) -> None:
-    guards.get_guard_manager(guard).add_lambda_guard(condition, [text], None)
+    manager = guards.get_guard_manager(guard)
+    if isinstance(manager, DictGuardManager):  # It takes no function, so Python finds the object again.
+        code = f"___holds({guards.arg_ref(guard)})"
+        guards.add_python_lambda_leaf_guard_to_root(
+            [code], [text], _get_closure_vars() | {"___holds": condition}
+        )
+    else:
+        manager.add_lambda_guard(condition, [text], None)
 
 
 # Which objects are one
@@ -121,13 +140,14 @@ def _guard_exactly(stock: Any, self: Any, guard: Any, *rest: Any, **named: Any) 
 
 
 def _guard_history(stock: Any, self: Any, tx: Any) -> Any:
-    """Dynamo does not tell a leaf from another tensor that requires a gradient."""
+    """Dynamo does not tell a leaf from another tensor that requires a gradient, nor a view from its base."""
+
+    def history(tensor: torch.Tensor) -> tuple[bool, bool]:
+        return tensor.is_leaf, tensor._is_view()
 
     def same_history(guards: Any, guard: Any) -> None:
-        is_leaf = guards.get(guard).is_leaf
-        _require(
-            guards, guard, lambda tensor: tensor.is_leaf == is_leaf, f"{guard.name}.is_leaf is {is_leaf}"
-        )
+        traced = history(guards.get(guard))
+        _require(guards, guard, lambda tensor: history(tensor) == traced, f"{guard.name} has its history")
 
     if _is_guardable(self.source):
         install_guard(self.source.make_guard(same_history))
@@ -158,6 +178,52 @@ def _guard_globals(stand_ins: dict[int, _Globals], stock: Any, self: Any, name: 
     return stand_in, VariableBuilder(self, source)(stand_in), AttrSource(source, name)
 
 
+# What objects do
+
+
+def _guard_behaviour(watched: dict[int, Any], stock: Any, self: Any, value: Any) -> Any:
+    """Dynamo checks an object's class, but not always which methods that has, nor the hooks of all modules."""
+    attempt = self.tx.output
+    for each in (value if issubclass(type(value), type) else type(value)).__mro__:
+        if watched.get(id(each)) is attempt:
+            continue
+        watched[id(each)] = attempt
+        if each is torch.nn.Module:
+            _require_always(_same_global_hooks, "the hooks of all modules are the same")
+        elif str(getattr(each, "__module__", "")).partition(".")[0] not in _UNCHANGING_PACKAGES:
+            _require_always(functools.partial(_same_methods, each), f"{each.__name__} has the same methods")
+    return stock(self, value)
+
+
+def _require_always(make_condition: Callable[[], Callable[[Any], bool]], text: str) -> None:
+    """The condition is made when the trace has ended, since tracing may leave something in a class."""
+
+    def add(guards: Any, guard: Any) -> None:
+        guards.guard_manager.root.add_lambda_guard(make_condition(), [text], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def _same_global_hooks() -> Callable[[Any], bool]:
+    tables: list[dict[int, Any]] = [
+        modules._global_forward_pre_hooks,
+        modules._global_forward_hooks,
+        modules._global_backward_pre_hooks,
+        modules._global_backward_hooks,
+    ]
+    traced = [dict(each) for each in tables]
+    return lambda scope: traced == tables
+
+
+def _same_methods(owner: type) -> Callable[[Any], bool]:
+    """Its other attributes, such as a count of calls, have guards where they are read."""
+    members = vars(owner)
+    methods = [name for name, each in members.items() if hasattr(type(each), "__get__")]
+    pick = operator.itemgetter("__doc__", *methods)  # It needs a name, and every class has that one.
+    count, traced = len(members), pick(members)
+    return lambda scope: len(members) == count and pick(members) == traced
+
+
 # What is not there
 
 
@@ -170,6 +236,18 @@ def _keep_absent(owner: Any, name: str) -> None:
         install_guard(owner.source.make_guard(absent))
 
 
+def _keep_unshadowed(owner: Any, name: str) -> None:
+    """What `__getattr__` gives is hidden once the instance has that name. A module sees to this itself."""
+
+    def unshadowed(guards: Any, guard: Any) -> None:
+        _require(guards, guard, lambda value: name not in vars(value), f"{guard.name} holds no {name}")
+
+    source, kind = owner.source, type(vars(owner).get("value"))
+    may_hide = hasattr(kind, "__getattr__") and kind.__dictoffset__ and not issubclass(kind, torch.nn.Module)
+    if may_hide and _is_guardable(source) and name not in vars(owner.value):
+        install_guard(source.make_guard(unshadowed))
+
+
 def _guard_missing_attribute(stock: Any, self: Any, name: str) -> None:
     """The function may catch the error."""
     owner = self.stack[-1]
@@ -178,6 +256,7 @@ def _guard_missing_attribute(stock: Any, self: Any, name: str) -> None:
     except ObservedAttributeError:
         _keep_absent(owner, name)
         raise
+    _keep_unshadowed(owner.realize(), name)
 
 
 def _guard_hasattr(stock: Any, self: Any, fn: Any, args: Any, kwargs: Any) -> None:
@@ -185,6 +264,8 @@ def _guard_hasattr(stock: Any, self: Any, fn: Any, args: Any, kwargs: Any) -> No
     asks = fn.is_python_constant() and any(fn.as_python_constant() is each for each in (hasattr, getattr))
     if asks and len(args) > 1 and isinstance(args[0], (UserFunctionVariable, PythonModuleVariable)):
         _keep_absent(args[0], args[1].as_python_constant())
+    elif asks and len(args) > 1 and args[1].is_python_constant():
+        _keep_unshadowed(args[0].realize(), args[1].as_python_constant())
     stock(self, fn, args, kwargs)
 
 

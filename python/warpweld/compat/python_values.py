@@ -31,9 +31,8 @@ class Lengths:
     """Finds the lists that grow from call to call, such as logs. A guard on their length would never hold again."""
 
     def __init__(self) -> None:
-        self._seen: dict[
-            str, tuple[int, int, int]
-        ] = {}  # An address, a length, and how often that has grown.
+        # For each name: an address, a length, and how often that has grown.
+        self._seen: dict[str, tuple[int, int, int]] = {}
 
     def keeps_growing(self, name: str, items: Sized) -> bool:
         address, length, growth = self._seen.get(name, (0, 0, 0))

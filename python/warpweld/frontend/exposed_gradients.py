@@ -5,7 +5,7 @@ To autograd, a compiled graph is one step. If one result is computed from anothe
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -46,4 +46,4 @@ def cut_after(
         if isinstance(part, fx.GraphModule) and name.startswith("submod_"):
             delattr(whole, name)
             setattr(whole, name, compile_part(part))
-    return whole.forward
+    return cast(Callable[..., Any], whole.forward)
