@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import warpweld
-from harness import assert_same, check_calls, compile, counted
+from harness import BF16, F32, assert_same, check_calls, compile, counted
 from warpweld import errors
 from warpweld.compat import effects
 
@@ -92,10 +92,18 @@ READS = {
     "product": lambda x: x @ x.t(),
     "fallback": lambda x: x.sort(1).values,
 }
+TENSOR_CORE_READS = {
+    "product_with_epilogue": lambda x: (x @ x.t()).relu(),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
+}
 
 
-@pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_memory_is_read_on_the_side_of_an_effect_where_eager_reads_it(new, read):
+@pytest.mark.parametrize(
+    ("read", "dtype"),
+    [*((each, F32) for each in READS.values()), *((each, BF16) for each in TENSOR_CORE_READS.values())],
+    ids=[*READS, *TENSOR_CORE_READS],
+)
+def test_memory_is_read_on_the_side_of_an_effect_where_eager_reads_it(new, read, dtype):
     """As when the effect waits for a transfer into the argument."""
 
     def fn(x):
@@ -108,7 +116,7 @@ def test_memory_is_read_on_the_side_of_an_effect_where_eager_reads_it(new, read)
         ACTIONS["overwrite"] = lambda: x.copy_(second)
         return fn(x)
 
-    first, second = new.whole(6, 8), new.whole(6, 8)
+    first, second = (new.whole(6, 16, dtype=dtype) for _ in range(2))
     with counted(fallbacks=None):
         got = call(compile(fn))
     for each, want in zip(got, call(fn), strict=True):
