@@ -49,12 +49,6 @@ EXCLUSIONS = [
         r"args\[[01]\].grad differs in",
     ),
     Exclusion(
-        "PyTorch's tracer gives one of its results another shape than its CPU kernel does",
-        "nn.functional.embedding_bag",
-        "bfloat16 cpu",
-        "where its fake implementation gave",
-    ),
-    Exclusion(
         "PyTorch's tracer makes int64 of a bool to the power of a bool",
         "_foreach_pow",
         "bool",
