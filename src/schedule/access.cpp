@@ -95,10 +95,9 @@ bool is_aligned(const Expr& e, int unit, Facts& facts) {
   // A remainder by a multiple of the unit is as aligned as its dividend, which other terms may then cancel.
   for (const Monomial& monomial : e.monomials()) {
     const Atom& atom = *monomial.factors.front();
-    if (monomial.factors.size() == 1 && atom.kind == AtomKind::Mod &&
-        atom.right * monomial.coefficient % unit == 0) {
-      return is_aligned(e - to_expr(monomial) + atom.left * monomial.coefficient, unit, facts);
-    }
+    const std::int64_t scale = monomial.coefficient % unit;  // Whole, it would overflow in nested remainders.
+    if (monomial.factors.size() == 1 && atom.kind == AtomKind::Mod && atom.right * scale % unit == 0)
+      return is_aligned(e - to_expr(monomial) + atom.left * scale, unit, facts);
   }
   // One guard for all, so that calls which fail for different reasons share a variant.
   Expr all_multiples = 1;

@@ -21,12 +21,14 @@ int major_bytes(const Segment& segment, TermId id) {
   return segment[id].as<term::Load>() != nullptr && is_major(segment, id) ? size_of(segment[id].dtype) : 0;
 }
 
-// The second kernel starts where the first has ended, with what is still in L2. Not if that would turn an
-// access's vectors around.
+// The second kernel starts where the first has ended, with what is still in L2. Not if that would break
+// the lines that a transposition moves.
 std::vector<Expr> from_the_end(const Segment& segment, Facts& facts) {
   std::vector<Expr> point = coordinates(segment.extents);
   const auto runs_along_first = [&](const Access& access) {
-    return access.axes == segment.all() && contiguous_axis(access, facts) == 0;
+    const std::optional<int> axis = contiguous_axis(access, facts);
+    if (access.axes != segment.all() || !axis || *axis == segment.all().last()) return false;
+    return contiguous_run(segment, access.offset, Axes::first(*axis + 1)).contains(0);
   };
   if (point.size() > 1 && std::ranges::none_of(accesses_of(segment, facts), runs_along_first) &&
       facts.is_multiple(segment.points(segment.all() - Axes::only(0)), vector_bytes))

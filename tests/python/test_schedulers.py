@@ -145,7 +145,7 @@ def test_cross_entropy(new, classes):
     ids=["with_positions", "reversed", "in_place"],
 )
 def test_a_few_long_rows_are_scanned_in_one_kernel(new, fn):
-    calls = [(new.whole(7, length),) for length in (24577, 24000)]
+    calls = [(new.whole(5, length),) for length in (40961, 40000)]
     with overrides(device="tiny"):
         (kernel,) = kernels_of(fn, *calls[0])
         assert "cooperative turns" in kernel.plan
