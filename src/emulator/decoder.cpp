@@ -91,7 +91,8 @@ Purpose Decoder::purpose() const {
     return Purpose::Computes;
   // The first wgmma of a chain is handed its accumulators, and ignores them.
   const bool parks = (mnemonic_ == "st" && !has("global")) || mnemonic_ == "stmatrix" || mnemonic_ == "wgmma";
-  return parks ? Purpose::Parks : Purpose::Acts;
+  if (parks) return Purpose::Parks;
+  return mnemonic_ == "st" && (has("v2") || has("v4")) ? Purpose::Stores : Purpose::Acts;
 }
 
 void Decoder::reject(std::string_view reason) const {

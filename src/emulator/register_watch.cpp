@@ -72,8 +72,10 @@ void RegisterWatch::begin_passage(u32 first_instruction, Purpose purpose) {
 
 void RegisterWatch::note_read(Slot slot, Type type, bool is_address) {
   const u32 id = watched_at_[slot];
+  const Purpose purpose = passages_.back().purpose;
   mentions_.push_back({.watched = id,
-                       .matters = is_address || passages_.back().purpose == Purpose::Acts,
+                       .matters = is_address || purpose == Purpose::Acts || purpose == Purpose::Stores,
+                       .may_be_filler = !is_address && purpose == Purpose::Stores,
                        .bits = 8 * std::min(type.bytes(), watched_[id].type.bytes())});
 }
 
@@ -83,6 +85,7 @@ void RegisterWatch::note_write(Slot slot) {
 
 void RegisterWatch::instrument(Kernel& kernel, const std::function<Slot(Slot)>& twin_of) && {
   begin_passage(static_cast<u32>(kernel.instructions.size()), Purpose::Acts);  // Ends the last.
+  excuse_fillers();
   find_doubtful_reads(kernel);
   if (choose_twins(twin_of)) rewrite(kernel);
 }
@@ -95,6 +98,18 @@ std::span<RegisterWatch::Mention> RegisterWatch::mentions_of(std::size_t passage
 std::size_t RegisterWatch::passage_at(u64 instruction) const {
   return static_cast<std::size_t>(
       std::ranges::lower_bound(passages_, instruction, {}, &Passage::first_instruction) - passages_.begin());
+}
+
+// Where a later store overwrites part of a vector, NVRTC may fill that part with registers that no
+// instruction writes.
+void RegisterWatch::excuse_fillers() {
+  RegisterSet written(watched_.size(), false);
+  for (const Mention& mention : mentions_) {
+    if (mention.writes) written.set(mention.watched, true);
+  }
+  for (Mention& mention : mentions_) {
+    if (mention.may_be_filler && !written.contains(mention.watched)) mention.matters = false;
+  }
 }
 
 // Follows every path, whether or not a thread can take it.

@@ -18,6 +18,7 @@ namespace warpweld::emulator {
 enum class Purpose : u8 {
   Computes,  // Other registers, and nothing else. It can run twice.
   Parks,     // Puts them out of sight, as in shared memory, from where they may never be used.
+  Stores,    // As one vector, to global memory. They matter, but for fillers.
   Acts,      // They all matter.
 };
 
@@ -48,6 +49,7 @@ class RegisterWatch {
     u32 watched;
     bool writes = false;
     bool matters = false;
+    bool may_be_filler = false;
     u32 bits = 0;      // That are read.
     u32 cause = none;  // For a read that may be undefined: a register that may be unwritten, and leads to it.
   };
@@ -60,6 +62,7 @@ class RegisterWatch {
 
   std::span<Mention> mentions_of(std::size_t passage);
   std::size_t passage_at(u64 instruction) const;
+  void excuse_fillers();
   void find_doubtful_reads(const Kernel& kernel);
   bool runs_twice(std::size_t passage);
   bool choose_twins(const std::function<Slot(Slot)>& twin_of);

@@ -94,6 +94,15 @@ TEST_F(Checks, AnUnwrittenRegisterMayBeMovedPackedAndComputedWithIfItsBitsAreDro
   }
 }
 
+TEST_F(Checks, AStoredVectorMayHaveAFillerButNoValueThatOnlySomeThreadsLack) {
+  run(R"(asm volatile("{ .reg .b32 filler; st.global.v2.b32 [%0], {%1, filler}; st.global.b32 [%0+4], %1; }"
+                      :: "l"(out + 2 * t), "r"(7) : "memory");)");
+  EXPECT_EQ(out[1], 7);
+  EXPECT_THAT(running(with_maybe + R"(asm volatile("st.global.v2.b32 [%0], {%1, %1};"
+                                                   :: "l"(out + 2 * t), "r"(maybe) : "memory");)"),
+              throws_with<Fault>("unwritten register"));
+}
+
 TEST_F(Checks, AnInputIsReadOnly) {
   EXPECT_THAT(running("const_cast<int*>(x)[0] = 1;"), throws_with<Fault>("read-only", "'x'"));
 }
