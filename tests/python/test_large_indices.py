@@ -33,6 +33,7 @@ def test_a_group_norm_follows_a_convolution_whose_kernel_has_a_symbolic_size(new
     check(fn, *args, dynamic=True, backward=True, tolerance=5e-2, strides=False)
 
 
+@pytest.mark.thorough
 @shapes.patch(use_duck_shape=False)
 def test_a_stride_of_unknown_sign_splits_no_axis_into_negative_extents(new, within_30_seconds):
     """The convolution's result has h - k + 3 rows, which for all that the core knows may be negative."""
@@ -63,7 +64,13 @@ def shuffled(x, step, scale=1):
     return x + 1
 
 
-@pytest.mark.parametrize("step", [lambda x: x, lambda x: x.flip(0) + 1], ids=["views", "arithmetic"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        pytest.param(lambda x: x, id="views"),
+        pytest.param(lambda x: x.flip(0) + 1, id="arithmetic", marks=pytest.mark.thorough),
+    ],
+)
 def test_a_long_chain_of_reshapes_and_transposes_is_cut(new, step):
     check(lambda x: shuffled(x, step), new.whole(210), exact=True, launches=True)
 
@@ -93,7 +100,7 @@ def test_a_long_chain_of_reflections_is_cut(new):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("counts_padding", [False, True])
+@pytest.mark.parametrize("counts_padding", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_the_gradient_of_a_3d_average_pool_is_of_moderate_size(within_30_seconds, counts_padding):
     def gradient(upstream, x):
         window = [3] * 3, [1] * 3, [1] * 3
@@ -109,7 +116,7 @@ def test_the_gradient_of_a_3d_average_pool_is_of_moderate_size(within_30_seconds
     "finish",
     [
         pytest.param(lambda y, x: y, id="pointwise"),
-        pytest.param(lambda y, x: y.sum(0), id="columns"),
+        pytest.param(lambda y, x: y.sum(0), id="columns", marks=pytest.mark.thorough),
         pytest.param(lambda y, x: y.softmax(1), id="rows", marks=pytest.mark.thorough),
         pytest.param(lambda y, x: y.t() + x, id="transpose", marks=pytest.mark.thorough),
         pytest.param(lambda y, x: y.cumsum(1), id="scan", marks=pytest.mark.thorough),
