@@ -206,6 +206,10 @@ def judge(seed, device, dynamic=False):
         ):
             got = case.compiled(dynamic)
         problems = list(problems_of(case, got, eager))
+    except torch._dynamo.exc.TorchRuntimeError as error:
+        if case.writer.is_near_miss:  # With any backend, as for `vmap` over symbolic sizes.
+            return "near miss, which Dynamo cannot trace", []
+        problems = [describe(error)]
     except Exception as error:
         problems = [describe(error)]
     if not problems and not lowered.called and not case.writer.is_near_miss:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from attention_harness import (
     LIMITS,
@@ -13,7 +14,7 @@ from attention_harness import (
     relative_error,
     results_and_gradients,
 )
-from harness import F16, check_calls, compile, counted, name_of, twins
+from harness import F16, F32, check_calls, compile, counted, kernels_of, name_of, twins
 
 thorough = pytest.mark.thorough
 
@@ -46,7 +47,7 @@ def test_garbage_in_hidden_keys_does_not_reach_the_result(new, fill):
 @pytest.mark.parametrize("fill", [-math.inf, pytest.param(-1e4, marks=thorough)])
 @pytest.mark.parametrize("spoilt", ["k", "v"])
 def test_hidden_keys_get_no_gradient_whatever_is_nan(new, fill, spoilt):
-    q, k, v, hidden = args = padded(new)
+    _, k, v, hidden = args = padded(new)
     unseen = hidden[:, :, :1].mT
     {"k": k, "v": v}[spoilt].masked_fill_(unseen, math.nan)
     with counted():
@@ -55,14 +56,30 @@ def test_hidden_keys_get_no_gradient_whatever_is_nan(new, fill, spoilt):
     assert not seen[2].masked_select(unseen).any()
 
 
-@thorough
-def test_a_mask_hides_the_garbage_in_a_bias(new):
-    def attention(q, k, v, bias, hidden):
-        return (q @ k.mT / 4 + bias.masked_fill(hidden, -math.inf)).softmax(-1).to(v.dtype) @ v
+def with_a_masked_bias(q, k, v, bias, hidden):
+    return (q @ k.mT / 4 + bias.masked_fill(hidden, -math.inf)).softmax(-1).to(v.dtype) @ v
+
+
+@pytest.mark.parametrize("dtype", [F16, F32], ids=name_of)
+def test_a_mask_hides_the_garbage_in_a_bias(new, dtype):
+    """In the operands' dtype the bias shares a tile with the mask. In another it is added apart."""
+    q, k, v, hidden = padded(new)
+    bias = new.normal(1, 1, 5, 48, dtype=dtype).masked_fill(hidden, math.nan)
+    check_calls(with_a_masked_bias, [(q, k, v, bias, hidden)], tolerance=3e-2)
+    assert attention_plans(with_a_masked_bias, q, k, v, bias, hidden)
+
+
+@pytest.mark.host
+def test_masks_that_are_added_pay_nothing_for_replacing(new):
+    def fn(q, k, v, bias, hidden):
+        masks = ~hidden, bias.masked_fill(hidden, -math.inf)
+        causal = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return causal, *(F.scaled_dot_product_attention(q, k, v, mask) for mask in masks)
 
     q, k, v, hidden = padded(new)
-    bias = new.normal(1, 1, 5, 48).masked_fill(hidden, math.nan)
-    check_calls(attention, [(q, k, v, bias, hidden)], tolerance=3e-2)
+    kernels = kernels_of(fn, q, k, v, new.normal(1, 1, 5, 48, dtype=F16), hidden)
+    sources = [kernel.source for kernel in kernels if kernel.scheduler == "attention"]
+    assert len(sources) == 3 and not any("_replace" in source for source in sources)
 
 
 def from_the_diagonal_capped(q, k, v):

@@ -44,9 +44,8 @@ class Variant:
     blocks: Blocks = Blocks()
     is_formula: bool = False
     blind_is_nan: bool = False
-    is_writable: bool = (
-        False  # Whether eager's backward pass does without the result, so that it may be updated.
-    )
+    # Whether eager's backward pass does without the result, so that it may be updated.
+    is_writable: bool = False
 
     def settings(self) -> list[int]:
         dropped = min(max(round(self.dropout * DROPOUT_STEPS), 1), DROPOUT_STEPS - 1) if self.dropout else 0

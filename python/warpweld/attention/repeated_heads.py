@@ -16,9 +16,8 @@ from warpweld.attention.spelling import arguments, has_shape, name_of
 class _Repeat:
     source: fx.Node
     spare_axis: int | None  # The source's axis of size 1 that was expanded.
-    path: Sequence[
-        fx.Node
-    ]  # From the repeated tensor to attention. None of these minds how many heads there are.
+    # From the repeated tensor to attention. None of these minds how many heads there are.
+    path: Sequence[fx.Node]
     heads: Any
 
 
@@ -93,7 +92,7 @@ def _without_repeat(repeat: _Repeat) -> fx.Node:
 
 
 def has_repeated_keys(node: fx.Node) -> bool:
-    """Whether it is a call of scaled_dot_product_attention that has."""
+    """Whether it is a call of scaled_dot_product_attention whose keys the program repeats."""
     if name_of(node) != "scaled_dot_product_attention" or len(node.args) < 3:
         return False
     return are_plain(compat.value_of(node)) and _find_repeat(node.args[1]) is not None

@@ -46,15 +46,6 @@ def _follow_weights(softmax: fx.Node) -> tuple[list[fx.Node], float, Product] | 
     return None
 
 
-def softmax_before(node: fx.Node) -> fx.Node | None:
-    """The softmax whose weights the node multiplies, if it does, with no dropout in between."""
-    product = as_product(node)
-    weights: Any = product and product.left
-    while weights and (is_copy(weights) or _dropout_rate(weights) == 0):
-        weights = subject(weights)
-    return weights if name_of(weights) == "softmax" else None
-
-
 def _find_scores(path: Sequence[fx.Node]) -> tuple[Product, list[fx.Node]] | None:
     """The product of queries and keys, and all that uses it before the softmax, which nothing else may use."""
     last = subject(path[0])
@@ -96,9 +87,8 @@ def _outline(
     captures = list(dict.fromkeys([*(addend for addend, _ in product.addends), *captures]))
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"operand{i}") for i, node in enumerate([scores[0], *captures])}
-    start = graph.call_method(
-        "mul", (copies[scores[0]], product.factor)
-    )  # Also a copy, which may be written to.
+    # Even by 1, since that makes a copy, which may be written to.
+    start = graph.call_method("mul", (copies[scores[0]], product.factor))
     for addend, factor in product.addends:
         start = graph.call_method("add", (start, copies[addend]), {"alpha": factor})
     copies[scores[0]] = start

@@ -83,7 +83,7 @@ class Analysis {
     TermId bias = bias_is_first ? terms->front() : terms->back();
     while (const std::optional<TermId> unmasked = peel_mask(bias)) {
       bias = *unmasked;
-      replaces_bias_ |= !number(bias);
+      if (!number(bias)) masked_biases_.push_back(bias);
     }
     if (number(bias) != 0.0) biases_.push_back(bias);
     return peel(bias_is_first ? terms->back() : terms->front());
@@ -182,7 +182,9 @@ class Analysis {
     if (const std::optional<TermId> mask = all_of({tabular.begin(), tabular.end()})) {
       rules_.bias = apply(ScalarOp::Where, DType::Float32,
                           {*mask, rules_.bias.value_or(constant(0)), constant(minus_infinity)});
-      rules_.bias_replaces = rules_.replaces || replaces_bias_;
+      // The tile holds nothing of its own bias where that is hidden, but any other may be NaN there.
+      rules_.bias_replaces =
+          rules_.replaces || std::ranges::find_first_of(biases_, masked_biases_) != biases_.end();
     }
     conditions_.erase(tabular.begin(), tabular.end());
   }
@@ -204,8 +206,7 @@ class Analysis {
   SegmentBuilder builder_;
   ScoreRules rules_{};
   TermId core_{};
-  std::vector<TermId> biases_, conditions_;
-  bool replaces_bias_ = false;  // A mask hides part of a bias, which may be NaN there.
+  std::vector<TermId> biases_, masked_biases_, conditions_;
 };
 
 }  // namespace
