@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from warpweld import compat
+from warpweld.compat import aot
 from warpweld.errors import Error
 from warpweld.frontend import effects, faults, placement
 from warpweld.frontend.routes import compile_module, compile_with_lists
@@ -39,6 +40,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         return placement.in_aten(
             module, "PyTorch would lose its update of a float64 scalar on the CPU", options
         )
+    if aot.would_drop_an_update_of_a_pending_argument(module):
+        return placement.in_aten(module, "PyTorch would lose its update of a collective's result", options)
     if any(isinstance(each, list | tuple | dict) for each in inputs):
         return compile_with_lists(module, inputs, options)
     return compile_module(module, inputs, options)

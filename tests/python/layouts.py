@@ -1,19 +1,21 @@
 """The dtypes and strides that tracing gives the results of PyTorch's operator samples, against eager's.
 
-No kernel is built, so it is quick. A case is an operator: its samples with their axes in other orders, and under autocast.
+No kernel is built. A case is an operator: its samples with their axes in other orders, and under autocast.
 """
 
 import random
 import re
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from harness import BF16, F32
-from judging import layout_problems
+from judging import describe, layout_problems
 from opinfo import MOST_ELEMENTS, OPERATORS, leaves_of, summary, tensors_of
+from warpweld.lowering.table import CORRECTIONS
 
 # Dynamo leaves a resize to eager, only autograd calls the next, and autocast reaches into the kernels of the last.
 EXCLUDED = r"resize_(as_)?|native_dropout_backward|linalg.pinv.*"
@@ -62,6 +64,16 @@ def _as_function(op, sample):
     return fn
 
 
+def _problems(fn, args):
+    """An error is one too, unless it also comes without the corrections."""
+    try:
+        return layout_problems(fn, args)
+    except Exception as error:
+        with mock.patch.dict(CORRECTIONS, clear=True):
+            layout_problems(fn, args)
+        return [describe(error)]
+
+
 def run(name, options):
     op = OPERATORS[name]
     torch.manual_seed(options.seed)
@@ -77,7 +89,7 @@ def run(name, options):
             continue
         try:
             with torch.autocast(options.device, BF16, enabled=autocasts):
-                found = layout_problems(_as_function(op, sample), args)
+                found = _problems(_as_function(op, sample), args)
         except Exception:
             counts["skipped: eager refuses it, or it cannot be traced"] += 1
             continue

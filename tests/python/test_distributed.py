@@ -46,12 +46,13 @@ def gradients(model, x):
 
 def check_pending_arguments(device, mesh):
     """A functional collective returns before it is done. Newer releases give one graph its result and plain tensors."""
-    for fn in (lambda x: x * 2 + 1, lambda x: x.mul_(2).sum(0)):
+    for fn, updates in ((lambda x: x * 2 + 1, False), (lambda x: x[1:].mul_(2).sum(0), True)):
         fast, x = torch.compile(fn, backend="warpweld"), Tensors(device).whole(6, 8)
         for is_pending in (True, False, True):
-            argument = all_reduce(x, "sum", mesh) if is_pending else x * mesh.size()
-            with counted(fallbacks=None):
-                assert torch.equal(fast(argument), fn(x * mesh.size()))
+            total = x * mesh.size()
+            argument = all_reduce(x, "sum", mesh) if is_pending else total.clone()
+            with counted(launches=None if updates and is_pending else True, fallbacks=None):
+                assert torch.equal(fast(argument), fn(total)) and torch.equal(argument, total)
 
 
 def run_rank(device, rank, ranks, meeting_place):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
-from harness import BF16, F32, check
+from harness import BF16, F32, check, compile, counted
 from judging import layout_problems, traced_types
 
 
@@ -109,7 +109,12 @@ IMAGES = REARRANGING | RESAMPLING | UPDATES | OTHERS
 
 
 @pytest.mark.parametrize(
-    "form", ["channels last", "transposed", pytest.param("autocast", marks=pytest.mark.gpu)]
+    "form",
+    [
+        "channels last",
+        pytest.param("transposed", marks=pytest.mark.thorough),
+        pytest.param("autocast", marks=pytest.mark.gpu),
+    ],
 )
 def test_operators_are_traced_with_eagers_strides_and_dtypes(new, form):
     def problems(name, operator, *shape):
@@ -127,7 +132,7 @@ def test_operators_are_traced_with_eagers_strides_and_dtypes(new, form):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_corrected_operators_stay_in_kernels_and_have_gradients(new, dynamic):
-    chosen = "pixel_shuffle", "replicate", "masked_fill_", "cumsum_", "index_add_", "number to a power"
+    chosen = "pixel_shuffle", "reflect", "masked_fill_", "cumsum_", "index_add_", "number to a power"
     check(
         lambda x: [IMAGES[name](x) for name in chosen],
         new.channels_last(2, 4, 6, 8),
@@ -135,6 +140,36 @@ def test_corrected_operators_stay_in_kernels_and_have_gradients(new, dynamic):
         dynamic=dynamic,
         tolerance=1e-4,
     )
+
+
+def test_operators_are_corrected_where_a_function_enters_inference_mode(new):
+    def fn(x):
+        with torch.inference_mode():
+            frozen = [IMAGES[name](x) for name in ("number to a power", "masked_fill_", "pixel_shuffle")]
+        return frozen, x.sin()
+
+    check(fn, new.channels_last(2, 4, 6, 8), backward=True)
+
+
+def test_a_function_that_enters_inference_mode_updates_a_cache_that_was_made_in_it(new):
+    @torch.inference_mode()
+    def fn(cache, x):
+        return cache.add_(x) * 2
+
+    x = new.whole(5)
+    with torch.inference_mode():
+        cache = x.clone()
+    with counted():
+        result = compile(fn)(cache, x)
+    assert torch.equal(cache, x * 2) and torch.equal(result, x * 4)
+
+
+def test_operators_are_corrected_at_sizes_that_depend_on_data(new):
+    def fn(x, kept):
+        return [IMAGES[name](x[kept]) for name in ("number to a power", "masked_fill_", "replicate")]
+
+    x, kept = new.channels_last(3, 4, 6, 8), new.of([1, 0, 1], torch.bool)
+    check(fn, x, kept, launches=None, fallbacks=True)
 
 
 def test_an_update_through_a_transposed_view_keeps_the_strides_of_its_base(new):
@@ -164,16 +199,9 @@ def test_a_gpus_layouts_and_autocast_differ_from_a_cpus():
         torch.set_autocast_enabled("cuda", False)
 
 
-@pytest.mark.gpu
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
-def test_all_of_pytorchs_operator_samples_are_traced_with_eagers_strides_and_dtypes():
-    command = [
-        sys.executable,
-        Path(__file__).with_name("hunt.py"),
-        "layouts",
-        "--gpu",
-        "--samples=1",
-        "--jobs=4",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_samples_from_opinfo_are_traced_with_eagers_strides_and_dtypes(pytestconfig):
+    command = [sys.executable, Path(__file__).with_name("hunt.py"), "layouts", "--count=60", "--samples=1"]
+    done = subprocess.run(command + ["--gpu"] * pytestconfig.getoption("gpu"), capture_output=True, text=True)
+    assert done.returncode == 0 and "as in eager" in done.stdout, done.stdout + done.stderr

@@ -26,7 +26,6 @@ from harness import (
 from judging import without_dynamo
 from warpweld import progress
 from warpweld._testing import overrides
-from warpweld.lowering import products
 
 
 def bytes_saved(fn, *args):
@@ -253,6 +252,20 @@ def test_an_optimizer_step_with_clipping_is_eagers(new):
         torch.testing.assert_close(run(torch.compile(backend="warpweld")), run(lambda step: step))
 
 
+def test_operators_on_lists_keep_the_factor_of_each_tensor(new):
+    def fn(first, second, rate):
+        return (
+            torch._foreach_sub(first, second, alpha=2.5),
+            torch._foreach_add(first, rate, alpha=-3),
+            torch._foreach_addcdiv(first, second, first, [0.5, -4]),
+            torch._foreach_lerp(first, second, [0.1, 0.9]),
+            torch._foreach_pow(1.5, second),
+            torch._foreach_norm(first, 1),
+        )
+
+    check(fn, *([new.normal(33), new.normal(4, 9)] for _ in range(2)), new.of(0.7))
+
+
 def test_hundreds_of_tensors_are_updated_in_a_handful_of_launches(new):
     def step(weights, gradients):
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
@@ -290,6 +303,17 @@ def test_sizes_that_depend_on_data_go_to_aten_and_the_rest_fuses(new):
         return chosen * 2, (chosen.sum() + x).exp() * chosen.shape[0], x * x.argmax().item()
 
     check_calls(fn, [(new.normal(9),), (new.normal(9),)], fallbacks=True)
+
+
+def test_a_size_that_depends_on_data_can_be_sliced_even_if_it_is_zero_or_one(new):
+    def fn(x):
+        places, kept = (x > 0).nonzero(), x[x > 0]
+        return places[:-1] * 2, kept[1:].cumsum(0), x / (1 + kept[-2:].sum())
+
+    none = -new.normal(5, 6).abs()
+    one = none.clone()
+    one[2, 3] = 1
+    check_calls(fn, [(new.normal(5, 6),), (none,), (one,)], fallbacks=True)
 
 
 def test_gradients_flow_through_sizes_that_depend_on_data(new):

@@ -1,9 +1,10 @@
-"""Graphs whose values are not all plain tensors: jagged ones, undefined ones, and ATen's own bookkeeping."""
+"""Graphs whose values are not all plain tensors: jagged ones, subclasses, undefined ones, and ATen's own bookkeeping."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import warpweld
 from harness import BF16, I64, assert_same, check, compile, counted
@@ -34,6 +35,42 @@ def test_a_jagged_tensor_is_an_argument_and_a_result(new, name, backward, dynami
             seen = observe(fast, *args)
         for got, want in zip(seen, observe(JAGGED[name], *args), strict=True):
             assert_same(got, want, tolerance=1e-3)
+
+
+class Boxed(torch.Tensor):
+    """Like a DTensor, it holds one tensor, so a graph takes as many with it as without."""
+
+    @staticmethod
+    def __new__(cls, content):
+        layout = {"strides": content.stride(), "dtype": content.dtype, "device": content.device}
+        return torch.Tensor._make_wrapper_subclass(cls, content.shape, **layout)
+
+    def __init__(self, content):
+        self.content = content
+
+    def __repr__(self):
+        return f"Boxed({self.content})"
+
+    def __tensor_flatten__(self):
+        return ["content"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *unused):
+        return Boxed(parts["content"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        args, kwargs = pytree.tree_map_only(Boxed, lambda x: x.content, (args, kwargs or {}))
+        return pytree.tree_map_only(torch.Tensor, Boxed, op(*args, **kwargs))
+
+
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_subclass_around_one_tensor_is_an_argument_or_a_result(new, is_argument):
+    x = new.whole(5)
+    fast = compile(lambda x: (x if is_argument else Boxed(x + 0)) * 2)
+    with counted(launches=1):
+        result = fast(Boxed(x) if is_argument else x)
+    assert type(result) is Boxed and torch.equal(result.content, x * 2)
 
 
 def test_a_result_that_was_not_asked_for_stays_undefined(new):

@@ -79,7 +79,7 @@ def set_value(node: fx.Node, value: Any) -> None:
     node.meta["example_value"] = value
 
 
-def example_tensors(module: fx.GraphModule) -> list[torch.Tensor]:
+def example_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     values = pytree.tree_leaves([value_of(node) for graph in graphs for node in graph.nodes])
     return [value for value in values if isinstance(value, torch.Tensor)]

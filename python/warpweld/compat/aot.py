@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, cast
 from unittest import mock
 
@@ -24,6 +24,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from warpweld.compat.scalars import integers_left_to_python
 
@@ -37,7 +38,7 @@ class Convention:
     kind: str  # "inference", "forward" or "backward".
     arguments: int = 0  # How many the graph takes. Arguments that share memory may have been merged.
     written: tuple[int, ...] = ()  # By the graph or by the wrapper.
-    only_calls: bool = False  # With grad mode and autocast off, the wrapper adds nothing.
+    only_calls: bool = False  # With grad mode and autocast off, the wrapper adds nothing for plain tensors.
     visible: int = 0  # How many of the results reach the user. The rest are saved for the backward pass.
     views_arguments: bool = False  # Whether a result is a view of one, which the wrapper makes again.
     views_new_values: bool = False  # Whether it is a view of one that is written, other than that one itself.
@@ -56,15 +57,9 @@ def _convention(kind: str, arguments: int) -> Convention:
         tokens
         or about.num_outputs_aliased
         or about.num_intermediate_bases
-        or getattr(
-            about, "act_input_paths", ()
-        )  # It waits for arguments that collectives have yet to finish.
         or about.dynamic_outputs
         or about.grad_enabled_mutation is not None
         or any(each.mutates_data or each.mutates_metadata for each in about.input_info)
-        or any(
-            hasattr(each, "attrs") for each in (*about.subclass_inp_meta, *about.subclass_fw_graph_out_meta)
-        )
     )
     views_new_values = any(
         each.output_type.name == "alias_of_input" and about.input_info[each.base_idx or 0].mutates_data
@@ -79,6 +74,28 @@ def _convention(kind: str, arguments: int) -> Convention:
         bool(about.num_outputs_aliased_to_inputs),
         views_new_values=views_new_values,
     )
+
+
+def unwraps(values: Sequence[Any]) -> bool:
+    """Whether the wrapper takes one of these apart, or puts it together: a subclass such as DTensor, or the pending
+    result of a collective, which it waits for. A convention tells only of the plain tensors inside."""
+    return any(map(is_traceable_wrapper_subclass, values))
+
+
+def _is_pending(value: Any) -> bool:
+    """Whether it is the result of a functional collective, or holds one."""
+    if not is_traceable_wrapper_subclass(value):
+        return False
+    parts = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+    return type(value).__name__ == "AsyncCollectiveTensor" or any(map(_is_pending, parts))
+
+
+def would_drop_an_update_of_a_pending_argument(module: fx.GraphModule) -> bool:
+    """Older releases trace the wait as if it made a new tensor, which then takes the update. Newer ones wait first."""
+    if any(field.name.startswith("act_input") for field in fields(schemas.ViewAndMutationMeta)):
+        return False
+    arguments = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return any(_is_pending(each) and each._version > 0 for each in arguments if each is not None)
 
 
 def is_foreign(target: Any) -> bool:
@@ -257,6 +274,24 @@ def _backward_outside_autocast() -> Any:
     )
 
 
+def _enter_grad_mode(is_inference: bool) -> Any:
+    return torch.set_grad_enabled(not is_inference)
+
+
+@contextmanager
+def _inference_mode_as_no_grad(root: torch.nn.Module) -> Iterator[None]:
+    """As Dynamo traces it. The mode itself would skip autograd's dispatch keys, where operators are corrected."""
+    enter = torch.autograd.grad_mode._enter_inference_mode
+    with ExitStack() as stack:
+        for module in (each for each in root.modules() if isinstance(each, fx.GraphModule)):
+            for node in module.graph.find_nodes(op="call_function", target=enter):
+                stack.callback(module.recompile)
+                stack.callback(setattr, node, "target", enter)
+                node.target = _enter_grad_mode
+                module.recompile()
+        yield
+
+
 def _trainable_lstm() -> Any:
     """PyTorch takes a CPU's LSTM for inference unless its input needs a gradient, and then saves no workspace."""
     rules = torch._decomp.decompositions
@@ -297,6 +332,7 @@ def compile_passes(
         _without_needless_work(),
         _gradients_like_results(),
         _backward_outside_autocast(),
+        _inference_mode_as_no_grad(module),
         _trainable_lstm(),
         integers_left_to_python(),
         cast(Any, torch.compiler.config).patch(

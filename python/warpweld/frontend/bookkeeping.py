@@ -11,21 +11,22 @@ from warpweld.frontend import calls
 from warpweld.lowering.table import VIEWED_VALUES, aten, lowering_of
 from warpweld.trace import Step, TensorType, Trace
 
+Source = tuple[Step, int | None]  # An argument with None, or a call with the place among its results.
+
 
 def _is_atens(step: Step) -> bool:
     is_ours = lowering_of(step.target) or step.target in VIEWED_VALUES or step.target is aten.copy_.default
     return not is_ours and not calls.is_library(step.target) and not calls.is_tile_kernel(step)
 
 
-def find(trace: Trace, kind: str) -> set[tuple[Step, int | None]]:
-    """Each is an argument with None, or a call with the place among its results."""
+def find(trace: Trace, kind: str) -> set[Source]:
     readers: dict[Step, list[Step]] = defaultdict(list)
     for step in trace.steps:
         for each in step.inputs:
             readers[each].append(step)
 
-    found: set[tuple[Step, int | None]] = set()
-    read_by_kernels = set()
+    found: set[Source] = set()
+    read_by_kernels: set[Source] = set()
     for step in trace.steps:
         if not isinstance(step.type, TensorType):
             continue

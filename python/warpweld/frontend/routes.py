@@ -52,7 +52,8 @@ def _routes(wrapper: Route, module: torch.nn.Module, inputs: Sequence[Any], forw
     """The quickest first."""
     if forward.convention.written or forward.translation.assumes_offsets:
         return [_guarding_overlap(wrapper, module, inputs, forward)]
-    if not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp():
+    has_subclasses = aot.unwraps([*inputs, *compat.example_tensors(module)])
+    if has_subclasses or not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp():
         return [wrapper]
     is_bare = forward.translation.is_bare and not forward.options.cudagraphs
     bare = [cast(Route, forward.translation.executable)] if is_bare else []
