@@ -44,7 +44,11 @@ DType dtype_after(Signature signature, DType operand) {
 }  // namespace
 
 NodeId GraphBuilder::add(Op op, DType dtype, Shape shape, std::vector<NodeId> operands) {
-  const NodeId id = graph_.add({std::move(op), dtype, std::move(shape), std::move(operands), origin_});
+  return add({std::move(op), dtype, std::move(shape), std::move(operands), origin_});
+}
+
+NodeId GraphBuilder::add(Node node) {
+  const NodeId id = graph_.add(std::move(node));
   if (const auto flaw = verify(graph_, id)) {
     graph_.nodes.pop_back();
     throw UserError(*flaw);
@@ -274,10 +278,12 @@ std::vector<NodeId> GraphBuilder::scan(NodeId x, Reducer reducer, int axis) {
   return results_of(add(op::Scan{reducer, axis}, graph_[x].dtype, graph_[x].shape, {x}), reducer);
 }
 
-NodeId GraphBuilder::matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype, bool allows_tf32) {
+NodeId GraphBuilder::matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype,
+                            bool allows_tf32) {
   const Shape &a = graph_[left].shape, &b = graph_[right].shape;
   const bool are_matrices = (a.size() == 2 || a.size() == 3) && a.size() == b.size();
-  if (!are_matrices || surely_differ(a.back(), b[b.size() - 2]) || (a.size() == 3 && surely_differ(a[0], b[0])))
+  if (!are_matrices || surely_differ(a.back(), b[b.size() - 2]) ||
+      (a.size() == 3 && surely_differ(a[0], b[0])))
     throw UserError(concat("cannot multiply matrices of shapes ", show(a), " and ", show(b)));
   Shape shape = a;
   shape.back() = b.back();

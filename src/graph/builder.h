@@ -11,6 +11,9 @@ namespace warpweld {
 
 class GraphBuilder {
  public:
+  explicit GraphBuilder(int symbol_count = 0) : graph_{.symbol_count = symbol_count} {}
+
+  NodeId add(Node node);  // For a pass, which has nodes to copy.
   const Node& operator[](NodeId id) const { return graph_[id]; }
   void set_origin(int origin) { origin_ = origin; }  // For the nodes that follow.
   Expr new_symbol(std::optional<std::int64_t> lowest = 1);

@@ -65,6 +65,7 @@ std::string describe(const Node& node) {
           [](const op::Products&) { return concat("products"); },
           [](const op::Attention& op) { return concat("attention pass ", static_cast<int>(op.pass)); },
           [](const op::Update&) { return concat("update"); },
+          [](const op::Fence&) { return concat("fence"); },
           [](const op::External& op) { return concat(op.is_barrier ? "barrier " : "external ", op.call); },
           [](const op::Returned& op) {
             return concat("returned ", op.position, " strides ", list(op.strides));

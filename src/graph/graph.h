@@ -92,8 +92,9 @@ struct Scan {
   auto operator<=>(const Scan&) const = default;
 };
 
-// The product of resident matrices [M, K] and [K, N], or of two batches of them. Sums are float32, and so is the
-// node unless it has its factors' dtype. It may then add a third operand, a bias [N], before it rounds. K is not 0.
+// The product of resident matrices [M, K] and [K, N], or of two batches of them. Sums are float32, and so is
+// the node unless it has its factors' dtype. It may then add a third operand, a bias [N], before it rounds. K
+// is not 0.
 struct Matmul {
   bool allows_tf32;  // Whether float32 factors may lose their last 13 bits.
   auto operator<=>(const Matmul&) const = default;
@@ -142,6 +143,12 @@ struct External {
   auto operator<=>(const External&) const = default;
 };
 
+// Whatever is stored runs on the side of it where its node stands, which bounds the memory that is in use at
+// once.
+struct Fence {
+  auto operator<=>(const Fence&) const = default;
+};
+
 // Resident: a tensor that an External returned. The host gives it this layout, on a 16-byte boundary.
 struct Returned {
   int position;
@@ -151,9 +158,10 @@ struct Returned {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast,
-                        op::View, op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter,
-                        op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention, op::Matmul>;
+using Op =
+    std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast, op::View,
+                 op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter, op::Window, op::Update,
+                 op::External, op::Returned, op::Products, op::Attention, op::Matmul, op::Fence>;
 
 struct Node {
   Op op;

@@ -22,6 +22,7 @@ constexpr Pass passes[] = {
     {"merge_duplicates", merge_duplicates},  // After simplifying, which makes more nodes equal.
     {"pair_softmax_sums", pair_softmax_sums},
     {"sum_rows_first", sum_rows_first},
+    {"reduce_logits_once", reduce_logits_once},
     {"drop_dead_nodes", drop_dead_nodes},
     {"approximate", approximate},  // Must see no dead users.
     {"drop_dead_nodes", drop_dead_nodes},
@@ -37,14 +38,22 @@ Graph optimize(Graph graph) {
   return graph;
 }
 
+std::vector<NodeId> renamed(std::vector<NodeId> ids, const std::vector<NodeId>& moved) {
+  for (NodeId& id : ids) id = moved[index_of(id)];
+  return ids;
+}
+
+Node with_operands(Node node, const std::vector<NodeId>& moved) {
+  node.operands = renamed(std::move(node.operands), moved);
+  return node;
+}
+
 Graph rewrite(const Graph& graph, const Rule& rule) {
   Graph result{.nodes = {}, .outputs = {}, .symbol_count = graph.symbol_count};
-  std::vector<NodeId> replacement;
-  for (Node node : graph.nodes) {
-    for (NodeId& operand : node.operands) operand = replacement[index_of(operand)];
-    replacement.push_back(rule(result, std::move(node), static_cast<NodeId>(replacement.size())));
-  }
-  for (const NodeId output : graph.outputs) result.outputs.push_back(replacement[index_of(output)]);
+  std::vector<NodeId> moved;
+  for (const Node& node : graph.nodes)
+    moved.push_back(rule(result, with_operands(node, moved), static_cast<NodeId>(moved.size())));
+  result.outputs = renamed(graph.outputs, moved);
   return result;
 }
 
@@ -78,7 +87,8 @@ Graph drop_dead_nodes(const Graph& graph) {
     const Node& node = graph.nodes[i];
     const auto* external = node.as<op::External>();
     const bool is_argument = node.is<op::Input>() || node.is<op::HostScalar>();
-    if (is_argument || node.is<op::Update>() || (external != nullptr && external->has_effects))
+    if (is_argument || node.is<op::Update>() || node.is<op::Fence>() ||
+        (external != nullptr && external->has_effects))
       live[i] = true;
     if (!live[i]) continue;
     for (const NodeId operand : node.operands) live[index_of(operand)] = true;

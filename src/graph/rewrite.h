@@ -12,6 +12,10 @@ namespace warpweld {
 using Rule = std::function<NodeId(Graph& graph, Node node, NodeId old)>;
 Graph rewrite(const Graph& graph, const Rule& rule);
 
+// `moved` has the new id of each old node.
+std::vector<NodeId> renamed(std::vector<NodeId> ids, const std::vector<NodeId>& moved);
+Node with_operands(Node node, const std::vector<NodeId>& moved);
+
 Graph skip_trivial_combines(const Graph& graph);
 Graph unroll_short_reductions(const Graph& graph);
 Graph simplify(const Graph& graph);
@@ -19,9 +23,12 @@ Graph merge_duplicates(const Graph& graph);
 Graph drop_dead_nodes(const Graph& graph);
 Graph pair_softmax_sums(const Graph& graph);
 Graph sum_rows_first(const Graph& graph);
+Graph reduce_logits_once(const Graph& graph);
 Graph approximate(const Graph& graph);
 
 bool is_op(const Node& node, ScalarOp op);
+inline bool is_arithmetic(const Node& node) { return node.is<op::Elementwise>() || node.is<op::Cast>(); }
+inline bool is_plain_view(const Node& node) { return node.is<op::View>() && node.operands.size() == 1; }
 
 // Whether the node is a constant with this value and sign.
 bool is_constant(const Node& node, double value);

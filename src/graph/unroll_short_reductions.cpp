@@ -23,8 +23,6 @@ std::optional<ScalarOp> operator_of(Reducer reducer) {
   }
 }
 
-bool is_arithmetic(const Node& node) { return node.is<op::Elementwise>() || node.is<op::Cast>(); }
-
 bool repeats_its_operand(const Node& node) {
   const auto* view = node.as<op::View>();
   if (view == nullptr || !view->extents.empty()) return false;

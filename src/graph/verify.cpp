@@ -76,9 +76,11 @@ Flaw check_matmul(const Graph& graph, const Node& node) {
     if (!is_resident(graph[operand]) || graph[operand].dtype != left.dtype)
       return "the operands of matmul must be resident, and have one dtype";
   }
-  if (node.dtype != left.dtype && node.dtype != DType::Float32) return "matmul gives its factors' dtype or float32";
+  if (node.dtype != left.dtype && node.dtype != DType::Float32)
+    return "matmul gives its factors' dtype or float32";
   if (left.shape.back() == 0) return "matmul needs something to sum";
-  return unless(node.operands.size() == 2 || (is_narrow_float(node.dtype) && graph[node.operands.at(2)].shape.size() == 1),
+  return unless(node.operands.size() == 2 ||
+                    (is_narrow_float(node.dtype) && graph[node.operands.at(2)].shape.size() == 1),
                 "only a product that is rounded takes a bias, which is a vector");
 }
 
