@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/divisor.h"
+#include "base/error.h"
 #include "base/overloaded.h"
 #include "base/text.h"
 
@@ -122,6 +123,8 @@ class RunWriter {
     text_ += '\n';
     line("// ", plan.scheduler, ": ", plan.description);
     for (const bound::Launch& launch : fused.candidates.front().launches) {
+      if (launch.kernel->source.library)
+        throw UserError("a matrix product that needs cuBLASLt cannot be exported");
       std::string arguments;
       for (const Argument& argument : launch.kernel->source.arguments)
         arguments += ",\n         " + value_of(argument);

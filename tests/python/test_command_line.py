@@ -315,8 +315,8 @@ class Page(html.parser.HTMLParser):
 def test_the_page_draws_a_transformer_block_by_segment(warpweld, tmp_path):
     assert warpweld("explain", EXAMPLES / "transformer_block.py", "--html", "page.html").status == 0
     page = Page(tmp_path / "page.html")
-    assert page.classes("section") == ["kernel", "library"] * 4 + ["kernel"]
-    assert page.classes("div").count("next") == 8 and "detour" in page.classes("div")
+    assert page.classes("section") == ["kernel", "library", *["kernel"] * 5]
+    assert page.classes("div").count("next") == 6 and "detour" in page.classes("div")
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
 
 
@@ -382,7 +382,8 @@ class Model(torch.nn.Module):
     def forward(self, pair, gain):
         y = self.layers["it's \\n odd"](pair[0] * gain + pair[1]) + torch.tensor([1.0, 2.0, 3.0], device=self.seen.device)
         self.seen += y.sum(0)
-        return {"scores": y.softmax(1), "first": pair[0], "count": 3}
+        signs = pair[0].sign().half()
+        return {"scores": y.softmax(1), "first": pair[0], "count": 3, "alike": (signs @ signs.t()).relu()}
 
 
 def get_inputs():
@@ -410,7 +411,7 @@ def test_an_exported_model_hands_its_tensors_to_the_extension(exported):
     def run(tensors, scalars, external):
         passed.extend(tensors)
         bias, x, weight = torch.ones(3), torch.ones(5, 16), torch.ones(16, 3)
-        return [external(*scope["CALLS"], [bias, x, weight], []), torch.ones(3)]
+        return [external(*scope["CALLS"], [bias, x, weight], []), torch.ones(3), torch.ones(3)]
 
     model.forward.__globals__.update(
         extension=lambda: types.SimpleNamespace(run=run), constants=lambda: ["constant"]
@@ -431,8 +432,7 @@ def test_exported_kernels_build_with_nvcc(exported):
     flags = runpy.run_path(str(exported / "model.py"))["NVCC_FLAGS"]
     device = EXAMPLES.parents[1] / "src" / "device"  # Other programs' kernels include its other headers.
     files = [
-        *sorted(device.glob("*.cuh")),
-        *sorted(device.glob("attention/*.cuh")),
+        *sorted(device.rglob("*.cuh")),
         *exported.glob("kernels/*"),
     ]
     (exported / "all.cu").write_text("".join(f'#include "{path}"\n' for path in files))
@@ -460,6 +460,17 @@ def test_export_overwrites_nothing_unasked(warpweld, exported):
 def test_an_exported_dropout_draws_its_own_seeds(warpweld, write, tmp_path):
     assert warpweld("export", write("torch.dropout(x, 0.5, True)"), "-o", "out").status == 0
     assert "lambda t: seeds(1)" in (tmp_path / "out" / "model.py").read_text()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("arch", "is_generated"), [("sm_90", True), ("sm_80", False)])
+def test_export_carries_a_bare_product_where_it_is_as_fast_as_the_librarys(
+    warpweld, write, tmp_path, arch, is_generated
+):
+    program = write("x.half() @ x.half().t()", more="rows = columns = 4096")
+    assert warpweld("export", program, "-o", "out", "--arch", arch).status == 0
+    assert (tmp_path / "out" / "kernels" / "matmul.cu").exists() == is_generated
+    assert ("aten.mm" in (tmp_path / "out" / "model.py").read_text()) != is_generated
 
 
 def test_export_names_what_it_cannot_write(warpweld, write, tmp_path):

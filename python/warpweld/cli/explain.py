@@ -75,9 +75,8 @@ def facts(kernel: Kernel) -> Iterator[tuple[str, str]]:
 
 def totals(report: Report) -> str:
     moved = byte_size(sum(kernel.bytes_moved for kernel in report.kernels))
-    calls = sum(operator.in_aten for operator in report.operators) - len(report.fallbacks)
     return (
-        f"Kernels: {len(report.kernels)}, moving {moved}. Matrix products and convolutions: {max(calls, 0)}. "
+        f"Kernels: {len(report.kernels)}, moving {moved}. Calls of cuBLAS and cuDNN: {len(report.library_calls)}. "
         f"Fallbacks to ATen: {len(report.fallbacks)}."
     )
 

@@ -23,12 +23,14 @@ from warpweld.cli import terminal
 from warpweld.cli.errors import Failure, WrongUse
 from warpweld.cli.explain import architecture
 from warpweld.cli.program_file import Program
-from warpweld.frontend.assemble import Translation
+from warpweld.frontend.assemble import Translation, translate
+from warpweld.frontend.calls import is_library
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.frontend.runner import Runner, Surroundings
 from warpweld.lowering.random import seeds
 from warpweld.lowering.value import CORE_DTYPES
-from warpweld.options import Options
+from warpweld.options import Options, Overrides
+from warpweld.runtime import runtime
 from warpweld.trace import NumberType, Step, TensorType
 
 
@@ -74,6 +76,17 @@ def _trace(model: nn.Module, inputs: Sequence[Any]) -> _Traced:
             "export needs a model that neither reshapes an input in place nor writes to aliased tensors"
         )
     return _Traced(forward, arguments, returned, tensor_names)
+
+
+def _translate(forward: Pass, arch: str) -> Translation:
+    """An export has no cuBLASLt. Without `wgmma`, a product that the library would get stays a call of ATen's."""
+    trace, options = forward.trace, Options(overrides=Overrides(device=arch))
+    translation = translate(trace, forward.convention, options)
+    if translation.executable is None or runtime().has_wgmma(arch):
+        return translation
+    library_calls = translation.executable.explain(translation.hints, [], arch).library_calls
+    steps = {trace.steps[origin] for call in library_calls for origin in call.origins}
+    return translate(trace, forward.convention, options, {step for step in steps if is_library(step.target)})
 
 
 def _constants(translation: Translation) -> list[Tensor] | None:
@@ -160,7 +173,12 @@ def _tensor_names(model: nn.Module, inputs: Sequence[Any]) -> dict[int, tuple[Te
 
 
 def _model_source(
-    model: nn.Module, inputs: Sequence[Any], traced: _Traced, constants: Sequence[Tensor], exported: Any
+    model: nn.Module,
+    inputs: Sequence[Any],
+    traced: _Traced,
+    translation: Translation,
+    constants: Sequence[Tensor],
+    exported: Any,
 ) -> str:
     def name_of(value: Any) -> str:
         if isinstance(value, _Result):
@@ -171,7 +189,6 @@ def _model_source(
             )
         return traced.tensor_names[id(value)][1] if isinstance(value, Tensor) else _refuse(value)
 
-    translation = traced.forward.translation
     arguments = [*map(name_of, traced.arguments), *(f"constants()[{i}]" for i in range(len(constants)))]
     literals = (
         f"torch.tensor({_python(c.tolist(), _refuse)}, dtype={c.dtype}, device='cuda')" for c in constants
@@ -214,7 +231,7 @@ def export(program: Program, folder: Path, evaluate: bool, arch: str | None, for
         program.require_sound_forward(evaluate)
         model, inputs = program.instantiate_without_values(evaluate)
         traced = _trace(model, inputs)
-    translation = traced.forward.translation
+    translation = _translate(traced.forward, arch)
     constants = _constants(translation)
     if translation.executable is None or constants is None:
         reasons = "".join(f"\n  {step.op}: {reason}" for step, reason in translation.fallbacks)
@@ -222,7 +239,7 @@ def export(program: Program, folder: Path, evaluate: bool, arch: str | None, for
 
     exported = translation.executable.export_source(translation.hints, arch)
     files = dict(exported.files) | {
-        "model.py": _model_source(model, inputs, traced, constants, exported),
+        "model.py": _model_source(model, inputs, traced, translation, constants, exported),
         "reference.py": program.source(),
     }
     if any((folder / name).resolve() == program.path.resolve() for name in files):
