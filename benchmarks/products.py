@@ -1,6 +1,7 @@
 """Matrix products, bare and with the work that follows them in a model."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,7 +12,7 @@ from benchmarks.workload import Tensors, Workload
 
 
 def weight(new: Tensors, outputs: int, inputs: int) -> Tensor:
-    return new(outputs, inputs) * inputs**-0.5
+    return new(outputs, inputs) / math.sqrt(inputs)
 
 
 def linear_gelu(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
@@ -55,7 +56,12 @@ def mlp_inputs(new: Tensors, rows: int, width: int) -> tuple[Tensor, ...]:
 
 
 def gated_inputs(new: Tensors, rows: int, width: int, hidden: int) -> tuple[Tensor, ...]:
-    return new(rows, width), weight(new, hidden, width), weight(new, hidden, width), weight(new, width, hidden)
+    return (
+        new(rows, width),
+        weight(new, hidden, width),
+        weight(new, hidden, width),
+        weight(new, width, hidden),
+    )
 
 
 W = Workload
@@ -93,7 +99,9 @@ def sweep() -> Iterator[Workload]:
     for (m, n, k), has_epilogue in itertools.product(SHAPES, (False, True)):
         layout = next(layouts)
 
-        def inputs(new: Tensors, m: int = m, n: int = n, k: int = k, layout: str = layout) -> tuple[Tensor, ...]:
+        def inputs(
+            new: Tensors, m: int = m, n: int = n, k: int = k, layout: str = layout
+        ) -> tuple[Tensor, ...]:
             x = new(k, m).t() if layout[0] == "t" else new(m, k)
             w = weight(new, n, k)
             return x, w if layout[1] == "t" else w.t().contiguous().t(), new(n)

@@ -58,6 +58,12 @@ GROUPS = {
         replace(WORKLOADS["group_norm_nhwc"], inputs=lambda new: affine(new.channels_last(2, 320, 16, 16))),
         replace(WORKLOADS["batch_norm_nhwc"], inputs=lambda new: affine(new.channels_last(32, 64, 28, 28))),
     ],
+    "matmul": [
+        _like("linear_gelu", (1500, 600), (2056, 600), (2056,)),
+        _like("gated", (300, 200), (520, 200), (520, 200)),
+        _like("linear_logsumexp", (300, 72), (1001, 72)),
+        _like("linear_gelu", (72, 4096), (40, 4096), (40,)),
+    ],
     "attention": [attention(1, 2, 200, 333, 40), attention(1, 2, 264, 264, 128, causal=True, train=True)],
     "long_attention": [attention(1, 1, 1030, 1030, 64, train=True)],
 }

@@ -110,8 +110,8 @@ Value amax(const Value& x, std::vector<int> axes);
 Value amin(const Value& x, std::vector<int> axes);
 Value cumsum(const Value& x, int axis);
 
-// Of two matrices, or of two batches of them. Sums are float32. The tensor cores take float32 factors only as TF32,
-// so without `allows_tf32` those are left to cuBLASLt.
+// Of two matrices, or of two batches of them. Sums are float32. The tensor cores take float32 factors only as
+// TF32, so without `allows_tf32` those are left to cuBLASLt.
 Value matmul(const Value& left, const Value& right, bool allows_tf32 = false);
 
 }  // namespace library

@@ -58,7 +58,8 @@ Device device_named(std::string_view name) {
             .max_cluster_blocks = known.max_cluster_blocks,
             .has_bulk_copy = known.has_bulk_copy,
             .has_wgmma = known.has_wgmma,
-            .has_dependent_launch = known.has_dependent_launch};
+            .has_dependent_launch = known.has_dependent_launch,
+            .band_bytes = known.l2_bytes < mib ? known.l2_bytes : Device{}.band_bytes};
   }
   for (const auto& [relative, known] : relatives) {
     if (name != relative) continue;

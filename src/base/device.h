@@ -27,13 +27,15 @@ struct Device {
   bool has_wgmma = false;
   bool has_dependent_launch = false;
   bool has_cooperative_launch = true;  // Whether a kernel's blocks may wait for all the others.
+  std::int64_t band_bytes = 1 << 30;   // The most that a band of logits should take.
 
   bool operator==(const Device&) const = default;
 };
 
 // A typical GPU of an architecture: "sm_80", "sm_86", "sm_89", "sm_90" (an H100), "sm_100" or "sm_120".
-// "tiny" has an H100's features on so few resources that small tensors reach the plans of large ones.
-// Throws a UserError that lists the known names.
+// "tiny" has an H100's features on so few resources that small tensors reach the plans of large ones. "few"
+// is like it, but has the shared memory that a GEMM's tiles need. Throws a UserError that lists the known
+// names.
 Device device_named(std::string_view name);
 
 }  // namespace warpweld

@@ -5,8 +5,8 @@
 
 namespace ww {
 
-// All threads call this once the first has initialised the barriers, and `await_cluster` before any uses those
-// of another block.
+// All threads call this once the first has initialised the barriers, and `await_cluster` before any uses
+// those of another block.
 __device__ __forceinline__ void publish_barriers() {
   if (threadIdx.x == 0) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncwarp();
@@ -25,7 +25,8 @@ __device__ __forceinline__ u32 in_block(SharedAddress own, u32 block) {
 }
 
 __device__ __forceinline__ void barrier_arrive_in_block(Barrier barrier, u32 block) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier.address, block)) : "memory");
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier.address, block))
+               : "memory");
 }
 
 }  // namespace ww

@@ -6,6 +6,7 @@
 
 #include "kernel/side_by_side.h"
 #include "schedule/access.h"
+#include "schedule/schedulers.h"
 
 namespace warpweld {
 namespace {
@@ -15,6 +16,10 @@ constexpr std::int64_t most_bytes_allocated_early = 1 << 20;
 
 // With fewer lengths than this in a batch, each gets a kernel that is made for it.
 constexpr std::size_t fewest_lengths_shared = 3;
+
+// A GEMM joins only a recent one, since its results are large. Each adds to the time that their kernel
+// compiles.
+constexpr std::size_t most_batches_passed = 3, most_gemms_in_batch = 3;
 
 bool is_flat(const Segment& segment) {
   return segment.extents.size() == 1 && segment.extents[0].as_constant();
@@ -78,6 +83,34 @@ std::vector<KernelSource> lower_together(const std::vector<Schedule>& members, s
   return kernels;
 }
 
+// A batch of GEMMs with the same left factor, from `earliest` on.
+std::optional<std::size_t> batch_for_gemm(const Segment& gemm, const std::vector<std::vector<Task>>& batches,
+                                          std::size_t earliest) {
+  const auto left_factor = [](const Segment& segment) {
+    const term::Matmul& product = *segment[segment.find<term::Matmul>().front()].as<term::Matmul>();
+    return std::tuple(product.left.buffer, product.left.stride, product.depth);
+  };
+  for (std::size_t i = batches.size(); i-- > earliest && i + most_batches_passed >= batches.size();) {
+    const auto* loop = std::get_if<Loop>(&batches[i].front().work);
+    if (loop == nullptr) break;
+    if (loop->segment.multiplies() && left_factor(loop->segment) == left_factor(gemm) &&
+        batches[i].size() < most_gemms_in_batch)
+      return i;
+  }
+  return {};
+}
+
+FusedStep as_one(Schedule schedule, const std::vector<FusedStep>& steps, const Facts& facts) {
+  FusedStep whole{.schedule = std::move(schedule)};
+  std::set<int> origins;
+  for (const FusedStep& step : steps) {
+    origins.insert(step.origins.begin(), step.origins.end());
+    whole.bytes_moved += facts.without_stand_ins(step.bytes_moved);
+  }
+  whole.origins.assign(origins.begin(), origins.end());
+  return whole;
+}
+
 }  // namespace
 
 std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<Buffer>& buffers,
@@ -94,7 +127,10 @@ std::vector<std::vector<Task>> batch(std::vector<Task> tasks, const std::vector<
     for (const BufferId buffer : task.writes) earliest = std::max(earliest, after_uses[index_of(buffer)]);
 
     const auto* loop = std::get_if<Loop>(&task.work);
-    if (loop != nullptr && !loop->segment.multiplies() && bytes_allocated(loop->segment, buffers, facts) <= most_bytes_allocated_early) {
+    if (loop != nullptr && loop->segment.multiplies()) {
+      place = batch_for_gemm(loop->segment, batches, earliest).value_or(place);
+    } else if (loop != nullptr &&
+               bytes_allocated(loop->segment, buffers, facts) <= most_bytes_allocated_early) {
       std::vector<std::size_t>& candidates = batches_like[likeness_of(loop->segment, facts)];
       const auto first_possible = std::ranges::lower_bound(candidates, earliest);
       place = first_possible != candidates.end() ? *first_possible : candidates.emplace_back(place);
@@ -130,21 +166,26 @@ bool hide_lengths(std::vector<Task>& alike, Facts& facts) {
 
 FusedStep together(std::vector<FusedStep> steps, const Facts& facts) {
   if (steps.size() == 1) return std::move(steps.front());
-  FusedStep whole{.schedule = steps.front().schedule};
+  FusedStep whole = as_one(steps.front().schedule, steps, facts);
   const auto members = std::make_shared<std::vector<Schedule>>();
-  std::set<int> origins;
-  for (FusedStep& step : steps) {
-    members->push_back(std::move(step.schedule));
-    origins.insert(step.origins.begin(), step.origins.end());
-    whole.bytes_moved += facts.without_stand_ins(step.bytes_moved);
-  }
-  whole.origins.assign(origins.begin(), origins.end());
+  for (FusedStep& step : steps) members->push_back(std::move(step.schedule));
   for (std::size_t plan = 0; plan < whole.schedule.plans.size(); ++plan) {
     whole.schedule.plans[plan].lower = [members, plan, &facts](std::vector<Buffer>& buffers) {
       return lower_together(*members, plan, buffers, facts);
     };
   }
   return whole;
+}
+
+std::vector<FusedStep> sharing_launch(std::vector<FusedStep> steps, const std::vector<Task>& gemms,
+                                      const Target& target) {
+  if (steps.size() == 1) return steps;
+  std::vector<Segment> segments;
+  std::vector<Schedule> apart;
+  for (const Task& gemm : gemms) segments.push_back(std::get<Loop>(gemm.work).segment);
+  for (const FusedStep& step : steps) apart.push_back(step.schedule);
+  std::optional<Schedule> shared = schedule_matmuls(segments, apart, target);
+  return shared ? std::vector{as_one(*std::move(shared), steps, target.facts)} : steps;
 }
 
 }  // namespace warpweld

@@ -1,4 +1,5 @@
-// Brings together independent loops that are alike, such as an optimizer's, so that they can share a launch.
+// Brings together independent loops that are alike, such as an optimizer's or the projections of attention,
+// so that they can share a launch.
 #pragma once
 
 #include <vector>
@@ -17,5 +18,9 @@ bool hide_lengths(std::vector<Task>& alike, Facts& facts);
 
 // One step that does the work of the steps of a batch. No stand-in is left in it.
 FusedStep together(std::vector<FusedStep> steps, const Facts& facts);
+
+// The steps of a batch of GEMMs: one for all, if that is expected to be faster.
+std::vector<FusedStep> sharing_launch(std::vector<FusedStep> steps, const std::vector<Task>& gemms,
+                                      const Target& target);
 
 }  // namespace warpweld

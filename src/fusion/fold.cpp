@@ -6,10 +6,12 @@ namespace warpweld {
 namespace {
 
 // Takes the axis along which `offset` has neighbours as [pairs, 2, distance], and unrolls the 2.
-std::optional<Segment> fold(const Segment& segment, const Expr& offset, const Expr& distance, const Facts& facts) {
+std::optional<Segment> fold(const Segment& segment, const Expr& offset, const Expr& distance,
+                            const Facts& facts) {
   for (const int folded : axes_in(offset).list()) {
     const std::optional<Expr> pairs = exact_quotient(segment.extents[folded], 2 * distance);
-    if (stride_of(offset, Role::Axis, folded) != 1 || !pairs || segment.extents.size() == Axes::capacity) continue;
+    if (stride_of(offset, Role::Axis, folded) != 1 || !pairs || segment.extents.size() == Axes::capacity)
+      continue;
     Shape extents = segment.extents;
     extents[folded] = *pairs;
     extents.push_back(distance);
@@ -49,10 +51,12 @@ std::optional<Pairing> find_pairing(const Segment& product, const Segment& user,
 
 }  // namespace
 
-std::optional<std::pair<Segment, Segment>> fold_pairs(const Segment& product, const Segment& user, const Facts& facts) {
+std::optional<std::pair<Segment, Segment>> fold_pairs(const Segment& product, const Segment& user,
+                                                      const Facts& facts) {
   if (product.reduces_or_scans()) return {};
   const std::optional<Pairing> pairing = find_pairing(product, user, facts);
-  const std::optional<Segment> first = pairing ? fold(product, pairing->stored, pairing->distance, facts) : std::nullopt;
+  const std::optional<Segment> first =
+      pairing ? fold(product, pairing->stored, pairing->distance, facts) : std::nullopt;
   if (!first) return {};
   if (user.points(user.all()) == first->points(first->all())) return std::pair(*first, user);
   const std::optional<Segment> second =

@@ -33,8 +33,8 @@ class Fuser {
   }
 
   std::vector<Task> run() && {
-    // An elementwise loop is cheapest as an epilogue. A reduction becomes one only if no other loop wants it, since
-    // a GEMM cannot use its result again.
+    // An elementwise loop is cheapest as an epilogue. A reduction becomes one only if no other loop wants it,
+    // since a GEMM cannot use its result again.
     merge_all([](const Segment& a, const Segment& b) {
       return (a.multiplies() || b.multiplies()) && !a.reduces_or_scans() && !b.reduces_or_scans();
     });
@@ -69,11 +69,13 @@ class Fuser {
     if (found.plans.empty() || !merged.multiplies()) return !found.plans.empty();
     if (target_.matmul == MatmulMode::Generated && found.plans.front().scheduler != "matmul") return false;
     const auto microseconds = [&](const Segment& segment) {
-      if (!segment.multiplies()) return matmul::pass_microseconds(matmul::access_bytes(segment, target_.facts), target_.device);
+      if (!segment.multiplies())
+        return matmul::pass_microseconds(matmul::access_bytes(segment, target_.facts), target_.device);
       const Schedule own = schedule(segment, target_);
       return own.plans.empty() ? HUGE_VAL : own.plans.front().microseconds;
     };
-    return found.plans.front().microseconds + least_gain_microseconds < microseconds(first) + microseconds(second);
+    return found.plans.front().microseconds + least_gain_microseconds <
+           microseconds(first) + microseconds(second);
   }
 
   std::vector<Candidate> find_candidates() {

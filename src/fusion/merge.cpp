@@ -102,8 +102,8 @@ bool writes_operand(const Segment& writer, const Segment& multiplier) {
   return std::ranges::any_of(multiplier.matmul_operands(), [&](BufferId id) { return writer.writes(id); });
 }
 
-std::optional<Segment> merge_aligned(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
-                                     const Facts& facts) {
+std::optional<Segment> merge_aligned(const Segment& first, const Segment& second,
+                                     const std::set<BufferId>& unneeded, const Facts& facts) {
   const std::optional<Alignment> alignment = align(first, second, facts);
   if (!alignment) return {};
 
@@ -141,7 +141,8 @@ std::optional<Segment> merge(const Segment& first, const Segment& second, const 
   if (first.terms.size() + second.terms.size() > most_terms) return {};
   if (!first.multiplies() && !second.multiplies()) {
     const bool is_shorter = takes_part_of_rows(first, second, facts);
-    return merge_aligned(first, is_shorter ? lengthened(second, first.extents.back()) : second, unneeded, facts);
+    return merge_aligned(first, is_shorter ? lengthened(second, first.extents.back()) : second, unneeded,
+                         facts);
   }
   if (writes_operand(first, second) || writes_operand(second, first)) return {};
   if (const auto folded = first.multiplies() ? fold_pairs(first, second, facts) : std::nullopt)

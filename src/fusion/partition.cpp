@@ -1,6 +1,7 @@
 #include "fusion/partition.h"
 
 #include "base/compiler_fault.h"
+#include "fusion/bands.h"
 #include "fusion/batches.h"
 #include "fusion/reuse.h"
 #include "fusion/tasks.h"
@@ -24,15 +25,18 @@ FusedStep step_for(const Loop& loop, const std::vector<Buffer>& buffers, const T
   return step;
 }
 
-FusedStep step_for(std::vector<Task>& alike, const std::vector<Buffer>& buffers, Target target) {
+std::vector<FusedStep> steps_for(std::vector<Task>& alike, const std::vector<Buffer>& buffers,
+                                 Target target) {
   if (auto* pass = std::get_if<AttentionPass>(&alike.front().work)) {
     const Expr bytes = attention::bytes_moved(pass->work);
-    return {attention::schedule(std::move(pass->work), target), known(pass->origins), bytes};
+    return {{attention::schedule(std::move(pass->work), target), known(pass->origins), bytes}};
   }
-  target.is_one_of_many = hide_lengths(alike, target.facts);
+  const bool multiplies = std::get<Loop>(alike.front().work).segment.multiplies();
+  target.is_one_of_many = !multiplies && hide_lengths(alike, target.facts);
   std::vector<FusedStep> steps;
   for (const Task& task : alike) steps.push_back(step_for(std::get<Loop>(task.work), buffers, target));
-  return together(std::move(steps), target.facts);
+  if (multiplies) return sharing_launch(std::move(steps), alike, target);
+  return {together(std::move(steps), target.facts)};
 }
 
 // A dependent launch gives up non-coherent loads, and saves a microsecond or two. Only a short kernel gains.
@@ -51,18 +55,20 @@ void overlap_if_short(FusedStep& step, const Target& target) {
 }  // namespace
 
 Partition partition(const Graph& graph, const Target& target) {
-  Tasks tasks = make_tasks(graph, target);
+  const std::optional<Graph> banded = in_bands(graph, target);
+  Tasks tasks = make_tasks(banded ? *banded : graph, target);
   Partition result{tasks.buffers, {}, tasks.outputs};
   std::vector<Task> fused = fuse(std::move(tasks), target);
   reuse_buffers(fused, result.buffers, result.outputs, target);
   for (std::vector<Task>& alike : batch(std::move(fused), result.buffers, target.facts)) {
     if (auto* call = std::get_if<ExternalStep>(&alike.front().work)) {
       result.steps.emplace_back(std::move(*call));
-      continue;
+    } else if (!std::holds_alternative<op::Fence>(alike.front().work)) {
+      for (FusedStep& step : steps_for(alike, result.buffers, target)) {
+        if (!result.steps.empty()) overlap_if_short(step, target);
+        result.steps.emplace_back(std::move(step));
+      }
     }
-    FusedStep step = step_for(alike, result.buffers, target);
-    if (!result.steps.empty()) overlap_if_short(step, target);
-    result.steps.emplace_back(std::move(step));
   }
   return result;
 }

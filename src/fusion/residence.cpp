@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/expr_complexity.h"
+#include "graph/rewrite.h"
 #include "schedule/segment.h"
 
 namespace warpweld {
@@ -85,8 +86,6 @@ class Recipe {
   std::set<std::vector<Expr>> indices_;  // Of its views, iotas and conditions, in the value's coordinates.
   std::int64_t reduced_elements_ = 0;
 };
-
-bool is_plain_view(const Node& node) { return node.is<op::View>() && node.operands.size() == 1; }
 
 bool is_computed(const Node& node) {
   return node.is<op::Elementwise>() || node.is<op::Cast>() || node.is<op::Choose>() ||

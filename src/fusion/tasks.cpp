@@ -57,6 +57,7 @@ class TaskMaker {
     for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
       const Node& node = graph.nodes[i];
       if (node.is<op::Result>()) results_[index_of(node.operands.front())].push_back(static_cast<NodeId>(i));
+      if (node.is<op::Matmul>()) product_origins_.insert(node.origin);
     }
   }
 
@@ -104,13 +105,16 @@ class TaskMaker {
     } else if (node.is<op::Store>()) {
       if (placement(id)) return;  // It is its operand's home.
       placement(id) = allocate(node, Buffer::Kind::Allocated, strides_of(node));
-      copy(node.operands.front(), *placement(id), id);
+      copy(node.operands.front(), *placement(id),
+           product_origins_.contains(node.origin) ? node.operands.front() : id);
     } else if (node.is<op::Scatter>()) {
       scatter(id);
     } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
       combine(id);
     } else if (node.is<op::Matmul>()) {
       multiply(id);
+    } else if (node.is<op::Fence>()) {
+      tasks_.push_back({.work = op::Fence{}, .is_barrier = true});
     } else if (node.is<op::Products>()) {
       attention_.place_products(id);
     } else if (node.is<op::Attention>()) {
@@ -253,14 +257,18 @@ class TaskMaker {
   // A copy of a tensor with other strides. All who ask for the same one share it, also as its transpose.
   Placement copy_of(const Placement& source, const std::vector<Expr>& strides, NodeId root) {
     std::multiset<std::array<Expr, 3>> axes;
-    for (std::size_t i = 0; i < strides.size(); ++i) axes.insert({source.shape[i], source.strides[i], strides[i]});
+    for (std::size_t i = 0; i < strides.size(); ++i)
+      axes.insert({source.shape[i], source.strides[i], strides[i]});
     const auto [known, is_new] = copies_.try_emplace({source.buffer, source.offset, axes});
-    if (is_new) known->second = allocate({.dtype = source.dtype, .shape = source.shape}, Buffer::Kind::Allocated, strides).buffer;
+    if (is_new)
+      known->second =
+          allocate({.dtype = source.dtype, .shape = source.shape}, Buffer::Kind::Allocated, strides).buffer;
     const Placement target{known->second, source.dtype, source.shape, strides, 0};
     if (is_new) {
       SegmentBuilder builder(source.shape);
       const std::vector<Expr> point = coordinates(source.shape);
-      const TermId value = builder.add(term::Load{source.buffer, memory_.offset_at(source, point)}, source.dtype);
+      const TermId value =
+          builder.add(term::Load{source.buffer, memory_.offset_at(source, point)}, source.dtype);
       add_store(builder, target, point, value, builder.segment().all());
       add_loop(std::move(builder).finish(), {graph_[root].origin});
     }
@@ -278,23 +286,30 @@ class TaskMaker {
       const Expr phase = memory_.buffers[index_of(matrix.buffer)].phase;
       if (must_vary_by_batch) {
         matrix = copy_of(matrix, matmul::aligned_strides(matrix.shape), id);
-      } else if (const auto strides = matmul::strides_for_copy(matrix, phase, node.shape[row + column - own], target_)) {
+      } else if (const auto strides =
+                     matmul::strides_for_copy(matrix, phase, node.shape[row + column - own], target_)) {
         matrix = copy_of(matrix, *strides, id);
       }
       std::vector<Expr> first = point;
       first[row] = point[own], first[column] = 0;
       return term::Factor{matrix.buffer, memory_.offset_at(matrix, first), matrix.strides.back()};
     };
-    const Placement left = *placement(node.operands[0]), right = matmul::with_k_last(*placement(node.operands[1]));
+    const Placement left = *placement(node.operands[0]),
+                    right = matmul::with_k_last(*placement(node.operands[1]));
     const bool is_repeated = row > 0 && node.shape[0] != 1 && left.strides[0] == 0 && right.strides[0] == 0;
-    term::Matmul product{factor(left, row, is_repeated), factor(right, column, false), left.shape.back(), left.dtype,
-                         node.as<op::Matmul>()->allows_tf32, {}};
+    term::Matmul product{factor(left, row, is_repeated),
+                         factor(right, column, false),
+                         left.shape.back(),
+                         left.dtype,
+                         node.as<op::Matmul>()->allows_tf32,
+                         {}};
     if (node.operands.size() > 2) {
       const Placement& bias = *placement(node.operands[2]);
       product.bias = term::Load{bias.buffer, memory_.offset_at(bias, {point[column]})};
     }
     SegmentBuilder builder(node.shape);
-    add_store(builder, *placement(id), point, builder.add(std::move(product), node.dtype), builder.segment().all());
+    add_store(builder, *placement(id), point, builder.add(std::move(product), node.dtype),
+              builder.segment().all());
     add_loop(std::move(builder).finish(), {node.origin});
   }
 
@@ -343,6 +358,7 @@ class TaskMaker {
   Facts& facts_;
   std::vector<Residence> residences_;
   std::vector<std::vector<NodeId>> results_;  // Of each Reduce and Scan.
+  std::set<int> product_origins_;             // A loop that stores a factor is no part of its product.
   Memory memory_;
   std::vector<Task> tasks_;
   AttentionTasks attention_;

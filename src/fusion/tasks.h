@@ -26,7 +26,7 @@ struct AttentionPass {
 };
 
 struct Task {
-  std::variant<Loop, ExternalStep, AttentionPass> work;
+  std::variant<Loop, ExternalStep, AttentionPass, op::Fence> work;
   std::set<BufferId> reads, writes;
   std::set<int> after;      // The tasks that must run first.
   bool is_barrier = false;  // No other task may pass it.

@@ -54,7 +54,8 @@ NodeId in_memory(const Value& x) {
       std::ranges::is_permutation(view->index, coordinates(node.shape))) {
     const Expr offset = offset_of(view->index, strides_of(builder[node.operands.front()]));
     std::vector<Expr> strides;
-    for (int axis = 0; axis < std::ssize(node.shape); ++axis) strides.push_back(stride_of(offset, Role::Axis, axis).value());
+    for (int axis = 0; axis < std::ssize(node.shape); ++axis)
+      strides.push_back(stride_of(offset, Role::Axis, axis).value());
     return builder.window(node.operands.front(), node.shape, std::move(strides), 0);
   }
   return builder.store(x.node(), contiguous_strides(node.shape));

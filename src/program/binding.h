@@ -48,7 +48,7 @@ struct Launch {
 
 struct Plan {
   std::vector<Launch> launches;  // Without those whose grid is empty.
-  std::int64_t generated = 0;  // Of those: the others call a library.
+  std::int64_t generated = 0;    // Of those: the others call a library.
   std::vector<BufferUse> uses;   // Each buffer once.
 };
 

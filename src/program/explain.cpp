@@ -7,8 +7,9 @@ namespace {
 
 std::string why_not_generated(const CompiledStep& step) {
   if (!step.refusals.empty()) return step.refusals.front().second;
-  return step.plans.front() == step.candidates.front().description ? "cuBLASLt is expected to be no slower"
-                                                                    : "a generated kernel would spill, or not fit";
+  return step.plans.front() == step.candidates.front().description
+             ? "cuBLASLt is expected to be no slower"
+             : "a generated kernel would spill, or not fit";
 }
 
 void add_to_report(const bound::Fused& fused, int index, Symbols symbols, ProgramReport& report) {

@@ -79,8 +79,8 @@ struct Program::State {
   // Cuts the graph into steps as for a call with these `hints` on that `device`, and chooses their plans for
   // the call with this `key` on the device's usable part.
   std::shared_ptr<const Binding> compile(const CallKey& key, const std::vector<OwnedLayout>& inputs,
-                                         const CallKey& hints, const Device& device, MatmulMode matmul, Executor& executor,
-                                         Flavor flavor) const {
+                                         const CallKey& hints, const Device& device, MatmulMode matmul,
+                                         Executor& executor, Flavor flavor) const {
     std::shared_ptr<const Binding> binding;
     std::optional<CompilerFault> fault = fault_of([&] {
       Facts facts(hints);
@@ -115,8 +115,8 @@ struct Program::State {
     }
     CallKey key = begin_key(symbols);
     std::ranges::copy(phases, key.begin() + phase_symbol(graph, 0));
-    return compile(key, contract.expected_layouts(key), key, usable_part(device), matmul, runtime.emulator(device),
-                   options.debug ? Flavor::Debug : Flavor::Release);
+    return compile(key, contract.expected_layouts(key), key, usable_part(device), matmul,
+                   runtime.emulator(device), options.debug ? Flavor::Debug : Flavor::Release);
   }
 
   std::shared_ptr<const Binding> bind(const CallKey& key, const std::vector<OwnedLayout>& inputs,
@@ -126,7 +126,8 @@ struct Program::State {
     if (cache.variant_count() > 0)
       runtime.log(concat("no variant suits the symbols, phases and GPU [", join(key, ", "), "]"));
     const Device device = usable_part(options.device.value_or(executor.device()));
-    return cache.remember(key, compile(key, inputs, key, device, options.matmul, executor, executor.flavor(options.debug)));
+    return cache.remember(
+        key, compile(key, inputs, key, device, options.matmul, executor, executor.flavor(options.debug)));
   }
 
   // The substitute serves this call alone. Later ones are planned afresh, and may fuse otherwise.
@@ -144,8 +145,8 @@ struct Program::State {
       throw give_up_call("the step has written results. Later calls avoid this launch.");
     const Variant& first = *refused.variant;
     try {
-      return compile(refused.symbols, refused.inputs, first.hints, first.device, options.matmul, first.executor,
-                     first.executor.flavor(options.debug));
+      return compile(refused.symbols, refused.inputs, first.hints, first.device, options.matmul,
+                     first.executor, first.executor.flavor(options.debug));
     } catch (const CompilerFault& fault) {  // The caller would take this to mean that nothing has run.
       throw give_up_call(fault.what());
     }

@@ -11,7 +11,8 @@
 
 namespace warpweld {
 
-// Of one GPU. It keeps no memory there: each call brings its own workspace, so streams and CUDA graphs share none.
+// Of one GPU. It keeps no memory there: each call brings its own workspace, so streams and CUDA graphs share
+// none.
 class Cublas {
  public:
   Cublas(const Driver& driver, cu::Context context);  // Throws a SystemError if the library is missing.

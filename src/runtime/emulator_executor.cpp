@@ -47,7 +47,8 @@ class EmulatedGemm final : public LoadedKernel {
 
   bool fits(const LaunchShape&) const override { return true; }
 
-  void launch(const LaunchShape&, std::span<void* const> arguments, std::span<const MemoryRange>, Stream) const override {
+  void launch(const LaunchShape&, std::span<void* const> arguments, std::span<const MemoryRange>,
+              Stream) const override {
     emulator::multiply(gemm_, LibraryGemm::Arguments::from(arguments));
   }
 

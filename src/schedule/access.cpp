@@ -114,7 +114,8 @@ Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers) {
     const term::Matmul& product = *segment[id].as<term::Matmul>();
     for (const term::Factor& factor : {product.left, product.right})
       elements[{factor.buffer, false}] += segment.points(axes_in(factor.offset)) * product.depth;
-    if (product.bias) elements[{product.bias->buffer, false}] += segment.points(axes_in(product.bias->offset));
+    if (product.bias)
+      elements[{product.bias->buffer, false}] += segment.points(axes_in(product.bias->offset));
   }
   Expr bytes;
   for (const auto& [access, count] : elements) {

@@ -21,7 +21,7 @@ struct Target {
   Facts& facts;
   bool force_wide_offsets = false;  // For tests, which cannot afford tensors that need them.
   MatmulMode matmul = MatmulMode::Auto;
-  bool is_one_of_many = false;      // The launch is shared with other lengths, so one plan should suit many.
+  bool is_one_of_many = false;  // The launch is shared with other lengths, so one plan should suit many.
 };
 
 // One way to run a segment.
@@ -34,7 +34,7 @@ struct Plan {
   std::function<std::vector<KernelSource>(std::vector<Buffer>& buffers)> lower;
 
   bool is_last_resort = false;  // Slower than another plan that spills, so only for when none of those fits.
-  double microseconds = 0;  // By the cost model of matrix products. Other plans have none.
+  double microseconds = 0;      // By the cost model of matrix products. Other plans have none.
 };
 
 struct Refusal {

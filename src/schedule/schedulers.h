@@ -22,8 +22,14 @@ std::string describe_refusals(const Schedule& schedule);
 // Plans are lowered later, if at all, and keep their segment alive.
 using SharedSegment = std::shared_ptr<const Segment>;
 
-// For every segment with a matrix product. If it refuses to generate a kernel, cuBLASLt may still have a plan.
+// For every segment with a matrix product. If it refuses to generate a kernel, cuBLASLt may still have a
+// plan.
 Schedule schedule_matmul(const SharedSegment& segment, const Target& target);
+
+// One launch for independent segments with products. None unless it is expected to beat their schedules
+// `apart`.
+std::optional<Schedule> schedule_matmuls(const std::vector<Segment>& segments,
+                                         const std::vector<Schedule>& apart, const Target& target);
 
 Verdict schedule_scan(const SharedSegment& segment, const Target& target);
 Verdict schedule_outer_persistent(const SharedSegment& segment, const Target& target);

@@ -130,9 +130,11 @@ SegmentBuilder::SegmentBuilder(Shape extents) {
 
 TermId SegmentBuilder::add(TermOp op, DType dtype, std::vector<TermId> operands) {
   // An axis that is replaced can decide a choice.
-  if (const auto* elementwise = std::get_if<term::Elementwise>(&op); elementwise && elementwise->op == ScalarOp::Where) {
+  if (const auto* elementwise = std::get_if<term::Elementwise>(&op);
+      elementwise && elementwise->op == ScalarOp::Where) {
     const auto* condition = segment_[operands[0]].as<term::Index>();
-    if (condition != nullptr && condition->value.as_constant()) return operands[condition->value == 0 ? 2 : 1];
+    if (condition != nullptr && condition->value.as_constant())
+      return operands[condition->value == 0 ? 2 : 1];
   }
   const auto [entry, is_new] =
       known_.try_emplace({operands, dtype, op}, static_cast<TermId>(segment_.terms.size()));

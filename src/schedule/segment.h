@@ -48,8 +48,8 @@ struct Factor {
   auto operator<=>(const Factor&) const = default;
 };
 
-// An element of a matrix product. K is no axis of the space, so users of the product merge with it as they would
-// with a load, and become its epilogue. The term's dtype is float32, or else the sum is rounded to it.
+// An element of a matrix product. K is no axis of the space, so users of the product merge with it as they
+// would with a load, and become its epilogue. The term's dtype is float32, or else the sum is rounded to it.
 struct Matmul {
   Factor left, right;
   Expr depth;
@@ -83,8 +83,9 @@ struct Combine {
 
 }  // namespace term
 
-using TermOp = std::variant<term::Constant, term::HostScalar, term::Index, term::Load, term::Checked,
-                            term::AfterChecks, term::Elementwise, term::Cast, term::Combine, term::Result, term::Matmul>;
+using TermOp =
+    std::variant<term::Constant, term::HostScalar, term::Index, term::Load, term::Checked, term::AfterChecks,
+                 term::Elementwise, term::Cast, term::Combine, term::Result, term::Matmul>;
 
 struct Term {
   TermOp op;
@@ -130,7 +131,7 @@ struct Segment {
   bool reduces_or_scans() const { return !find<term::Combine>().empty(); }
   bool multiplies() const { return !find<term::Matmul>().empty(); }
   std::vector<BufferId> matmul_operands() const;  // These are read whole, and by no term::Load.
-  std::size_t whole_stores() const;  // Those that happen at every point.
+  std::size_t whole_stores() const;               // Those that happen at every point.
 
   template <class Kind>
   std::vector<TermId> find() const {

@@ -23,6 +23,7 @@ SEARCHES = {
     "layouts": "layouts",
     "programs": "random_programs",
     "products": "random_products",
+    "losses": "random_losses",
     "shapes": "random_shapes",
     "modules": "random_modules",
     "attention": "random_attention",

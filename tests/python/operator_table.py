@@ -20,7 +20,7 @@ These are ATen's names. An operator that PyTorch decomposes into them is covered
 SECTIONS = {
     "Lowered to kernels": (table.LOWERINGS, table.VIEWED_VALUES),
     "Split into those while PyTorch traces": (table.DECOMPOSITIONS, table.COMPOSITES),
-    "Left to a library, with kernels that prepare the operands": (table.FEEDERS,),
+    "Matrix products and convolutions": (table.FEEDERS,),
 }
 
 

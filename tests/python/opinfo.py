@@ -134,7 +134,12 @@ def try_sample(op, sample, strided, backward, dynamic):
     except Exception:
         return "skipped: eager refuses it", []
     torch.compiler.reset() if dynamic else None
-    compiled = torch.compile(fn, backend="warpweld", dynamic=True) if dynamic else without_dynamo(fn)
+    options = {"matmul": "generated"}  # Samples are so small that the library would get their bare products.
+    compiled = (
+        torch.compile(fn, backend="warpweld", dynamic=True, options=options)
+        if dynamic
+        else without_dynamo(fn, **options)
+    )
     where = []
     try:
         with tallied(where):

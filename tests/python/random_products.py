@@ -125,6 +125,14 @@ def shared_right(w):
     w.lines.append(f"y = {w.factor(w.m, w.k)} @ {right} - {w.factor(w.m, w.k)} @ {right}")
 
 
+def siblings(w):
+    """Products of one left factor, with their own sizes and epilogues. The last may need the first."""
+    left, n = w.factor(w.m, w.k), w.size(300)
+    w.lines += [f"x = {left}", f"y = {w.product('x')}", f"p = {w.product('x', n=n)}"]
+    w.lines.append(f"q = {w.product('x', n=w.size(300))} * {w.chance.choice(['2', 'p[..., :1]'])}")
+    w.results += [w.chance.choice(["p", "p.relu()", "p.float()", "p.mT.contiguous()"]), "q"]
+
+
 def own_operand(w):
     """Near misses: the epilogue uses, or overwrites, what the product reads."""
     w.n = w.k
@@ -133,7 +141,21 @@ def own_operand(w):
     w.lines += w.chance.choice([[], [f"{x}.copy_(y)"]])
 
 
-BEGINNINGS = [one, one, one, one, one, gate, gate, gate_of_one_weight, rotary, low_rank, shared_right, own_operand]
+BEGINNINGS = [
+    one,
+    one,
+    one,
+    one,
+    one,
+    gate,
+    gate,
+    gate_of_one_weight,
+    rotary,
+    low_rank,
+    shared_right,
+    siblings,
+    own_operand,
+]
 MIDDLES = [
     lambda w: f"y = y + {w.whole()}",
     lambda w: f"y = y * {w.tensor(w.n)}",
@@ -207,7 +229,9 @@ def run(name, options):
                 else without_dynamo(fn, **settings)
             )
             got = observe(compiled, twins(args), False)
-        problems = problems_of(got, want, fn, args, False, slack="logsumexp" in writer.source(), strides=False)
+        problems = problems_of(
+            got, want, fn, args, False, slack="logsumexp" in writer.source(), strides=False
+        )
     except Exception as error:
         problems = [describe(error)]
     layouts = [(x.dtype, tuple(x.shape), x.stride(), x.storage_offset()) for x in args]

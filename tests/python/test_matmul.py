@@ -69,7 +69,11 @@ def test_every_plan_gives_eagers_bits_on_ragged_tiles(new, plan):
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_either_factor_may_be_transposed(new, target, layout):
     def factor(rows, columns, is_transposed):
-        return small(new, columns, rows, dtype=F16).t() if is_transposed else small(new, rows, columns, dtype=F16)
+        return (
+            small(new, columns, rows, dtype=F16).t()
+            if is_transposed
+            else small(new, rows, columns, dtype=F16)
+        )
 
     a, b = factor(136, 200, layout[0] == "t"), factor(200, 264, layout[1] == "t")
     assert schedulers(check_generated(torch.mm, a, b, target=target)) == ["matmul"]
@@ -107,7 +111,9 @@ def test_one_kernel_serves_sizes_that_change(new):
     def fn(x, w):
         return (x @ w).relu()
 
-    calls = [(small(new, m, k), small(new, k, n)) for m, k, n in [(70, 72, 80), (99, 88, 104), (127, 120, 72)]]
+    calls = [
+        (small(new, m, k), small(new, k, n)) for m, k, n in [(70, 72, 80), (99, 88, 104), (127, 120, 72)]
+    ]
     compiled = compile(fn, dynamic=True, **GENERATED)
     check_calls(fn, calls[:1], compiled=compiled, tolerance=0)
     before = warpweld.stats()
@@ -121,7 +127,10 @@ def test_a_long_k_is_split_where_tiles_are_few_and_results_repeat(new):
 
     kernels = check_generated(fn, small(new, 4096, 48), small(new, 4096, 40), target="sm_90")
     assert "K split" in kernels[0].plan
-    args, compiled = (new.normal(4096, 48, dtype=BF16), new.normal(4096, 40, dtype=BF16)), compile(fn, **GENERATED)
+    args, compiled = (
+        (new.normal(4096, 48, dtype=BF16), new.normal(4096, 40, dtype=BF16)),
+        compile(fn, **GENERATED),
+    )
     assert_same(compiled(*args), compiled(*args), exact=True)
 
 
@@ -164,6 +173,16 @@ def test_an_epilogue_shares_its_products_kernel(new, fn, shapes, target):
     assert schedulers(check_generated(fn, *(small(new, *s) for s in shapes), target=target)) == ["matmul"]
 
 
+@pytest.mark.parametrize("target", ["few", "sm_80"])
+def test_products_of_one_factor_share_a_launch(new, target):
+    def fn(x, wq, wk, wv, cos, sin):
+        return rotate(x, wq, cos, sin), rotate(x, wk, cos, sin), F.linear(x, wv).float()
+
+    shapes = (2, 75, 40), (192, 40), (64, 40), (72, 40), (75, 64), (75, 64)
+    (kernel,) = check_generated(fn, *(small(new, *shape) for shape in shapes), target=target)
+    assert kernel.plan.endswith("for 3 products")
+
+
 def test_a_product_is_stored_straight_into_a_slice(new):
     def fn(x, w, cache):
         cache[:, 16:] = F.linear(x, w)
@@ -176,7 +195,14 @@ def test_an_update_of_a_factor_waits_until_the_product_is_whole(new):
     def fn(x, w):
         x.add_(x @ w)
 
-    check(fn, small(new, 200, 136), small(new, 136, 136), compiled=compile(fn, **GENERATED), launches=2, tolerance=0)
+    check(
+        fn,
+        small(new, 200, 136),
+        small(new, 136, 136),
+        compiled=compile(fn, **GENERATED),
+        launches=2,
+        tolerance=0,
+    )
 
 
 REDUCTIONS = {
@@ -217,15 +243,57 @@ def test_a_norm_keeps_its_own_kernel_and_the_residual_joins_the_product(new):
     assert "aten.add.Tensor" in kernels[0].operators
 
 
+@pytest.mark.host
+def test_a_report_names_a_product_only_where_it_is_computed():
+    def fn(x, w):
+        return (x.softmax(-1) @ w).relu() @ w
+
+    kernels = kernels_of(fn, meta(256, 256), meta(256, 256), options=GENERATED)
+    assert [kernel.operators.count("aten.mm.default") for kernel in kernels] == [0, 1, 1]
+
+
 def test_an_activations_gradient_is_the_epilogue_of_the_product_before_it(new):
     shapes = (70, 32), (128, 32), (128,), (32, 128), (32,)
     args = [new.normal(*shape, dtype=BF16) / 4 for shape in shapes]
-    check(products.gelu_mlp, *args, compiled=compile(products.gelu_mlp, **GENERATED), backward=True, tolerance=0.06)
+    check(
+        products.gelu_mlp,
+        *args,
+        compiled=compile(products.gelu_mlp, **GENERATED),
+        backward=True,
+        tolerance=0.06,
+    )
     kernels = kernels_of(products.gelu_mlp, *args, backward=True, options=GENERATED)
-    assert {kernel.scheduler for kernel in kernels if "aten.gelu_backward.default" in kernel.operators} == {"matmul"}
+    assert {kernel.scheduler for kernel in kernels if "aten.gelu_backward.default" in kernel.operators} == {
+        "matmul"
+    }
 
 
-@pytest.mark.parametrize("shapes", [[(40, 24), (24, 56)], [(3, 9, 17), (3, 17, 5)], [(33, 8), (8,)]], ids=str)
+@pytest.mark.host
+def test_a_backward_pass_gets_what_the_epilogue_stores_anyway():
+    def fn(x, w, residual):
+        return F.layer_norm(x @ w + residual, (1024,))
+
+    forward = [
+        k
+        for k in kernels_of(fn, meta(4096, 1024), meta(1024, 1024), meta(4096, 1024), backward=True)
+        if not k.backward
+    ]
+    assert forward[0].bytes_moved == 2 * 1024 * (3 * 4096 + 1024)
+
+
+@pytest.mark.host
+def test_a_weight_gradient_is_stored_straight_in_its_parameters_dtype():
+    def fn(x, w):
+        return F.linear(x, w.to(BF16))
+
+    args = meta(1024, 2048), meta(4096, 2048, dtype=F32).requires_grad_()
+    backward = [kernel for kernel in warpweld.explain(fn, *args, backward=True).kernels if kernel.backward]
+    assert schedulers(backward) == ["matmul"]
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(40, 24), (24, 56)], [(3, 8, 17), (3, 17, 24)], [(32, 8), (8,)]], ids=str
+)
 def test_the_library_is_called_without_python(new, shapes):
     def fn(a, b):
         return (a.mT.contiguous().mT @ b).relu()
@@ -233,7 +301,7 @@ def test_the_library_is_called_without_python(new, shapes):
     args = [small(new, *shape) for shape in shapes]
     compiled = compile(fn, matmul="library")
     check(fn, *args, compiled=compiled, tolerance=0)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         compiled(*args)
     assert not [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm", "aten::mv")]
     report = warpweld.explain(fn, *args, options={"matmul": "library"})
@@ -264,7 +332,9 @@ def test_by_default_a_bare_product_stays_with_the_library_and_an_epilogue_is_fus
 @pytest.mark.host
 def test_gpus_that_were_not_measured_fuse_only_where_traffic_dominates():
     def fused(depth):
-        report = warpweld.explain(products.linear_gelu, meta(65536, depth), meta(512, depth), meta(512), arch="sm_80")
+        report = warpweld.explain(
+            products.linear_gelu, meta(65536, depth), meta(512, depth), meta(512), arch="sm_80"
+        )
         return not report.library_calls
 
     assert fused(64)

@@ -46,7 +46,9 @@ def translate(
     for step in trace.steps:
         if step.kind == "call" and compat.writes_arguments(step.target) and not _updates_argument(step):
             return interpreted(trace, f"the graph's {step.op} works in place")
-    return _Assembler(Translator(trace, convention.kind, options, at_fault)).finish(convention.written, options)
+    return _Assembler(Translator(trace, convention.kind, options, at_fault)).finish(
+        convention.written, options
+    )
 
 
 def _updates_argument(step: Step) -> bool:

@@ -17,7 +17,7 @@ from warpweld.trace import Step, TensorType, substitute
 _LIBRARY_NAMES = """mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _scaled_mm_v2
     _grouped_mm _scaled_grouped_mm convolution _convolution convolution_backward"""
 
-# Matrix products and convolutions belong to cuBLAS and cuDNN, and do not count as fallbacks.
+# Where these are left to cuBLAS and cuDNN, they do not count as fallbacks.
 LIBRARY_OPERATORS = {getattr(aten, name) for name in _LIBRARY_NAMES.split() if hasattr(aten, name)}
 
 # PyTorch's hand-written bindings parse their arguments faster than the generic ones.

@@ -198,7 +198,9 @@ def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, 
         Fallback(step.op, reason, step.location) for step, reason in made if calls.is_fallback(step)
     )
     report.library_calls.extend(
-        LibraryCall(step.op, reason or _NO_KERNEL, step.location) for step, reason in made if calls.is_library(step.target)
+        LibraryCall(step.op, reason or _NO_KERNEL, step.location)
+        for step, reason in made
+        if calls.is_library(step.target)
     )
 
     in_aten = dict(made)

@@ -151,7 +151,10 @@ def trace_passes(
                 compile_pass=compile_pass,
                 decompositions=decompositions(),
                 partition=aot.partitioner(
-                    _prepare_joint, saving.choose_saved, saving.with_unrepeatable, saved_layouts.choose
+                    _prepare_joint,
+                    functools.partial(saving.choose_saved, has_epilogues=options.matmul != "library"),
+                    saving.with_unrepeatable,
+                    saved_layouts.choose,
                 ),
                 cache_tag=cache_tag,
             )

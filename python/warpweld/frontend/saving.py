@@ -4,7 +4,6 @@ The choice is a minimum cut through the joint graph, weighed in bytes of memory 
 gets narrow inputs and small statistics, and repeats the elementwise arithmetic inside its own kernels.
 """
 
-import math
 import operator
 from typing import cast
 
@@ -15,6 +14,7 @@ from warpweld import _core, compat
 from warpweld.attention.operators import ATTENTION_PASSES
 from warpweld.compat import aot
 from warpweld.compat.aot import JointGraph
+from warpweld.frontend import epilogues
 from warpweld.lowering.table import CHEAP, aten, lowering_of
 from warpweld.lowering.value import CORE_DTYPES
 
@@ -56,8 +56,16 @@ def _is_number(node: fx.Node) -> bool:
 
 
 class _Costs:
-    def __init__(self, joint: JointGraph) -> None:
+    def __init__(self, joint: JointGraph, has_epilogues: bool) -> None:
         self.joint = joint
+        products = [node for node in joint.nodes if joint.is_forward(node) and epilogues.is_product(node)]
+        self.repeated = epilogues.huge_logits(products)
+        self.in_epilogues: set[fx.Node] = set()
+        for node in joint.nodes if has_epilogues else ():
+            sources = self.in_epilogues.intersection(node.all_input_nodes)
+            if epilogues.is_product(node) or any(epilogues.continues(node, each) for each in sources):
+                self.in_epilogues.add(node)
+
         # Kernels fuse only within a stage, and each call of PyTorch's starts a new one.
         self.stage: dict[fx.Node, int] = {}
         for node in joint.nodes:
@@ -80,6 +88,7 @@ class _Costs:
             node.op == "get_attr"
             or node.target is operator.getitem
             or _is_view(node)
+            or node in self.repeated
             or not self.joint.is_forward(node)
         ):
             return True
@@ -113,12 +122,16 @@ class _Costs:
             return 0
         if _is_view(node) and not aot.must_save(node):
             return _UNCUTTABLE
-        size = value.element_size() * math.prod(compat.hint_of(size, default=4096) for size in value.shape)
-        is_stored_anyway = not _fuses(node) or any(
-            reader.op == "output" or (self.joint.is_forward(reader) and _needs_in_memory(reader, node))
-            for reader in self.readers[node]
-        )
-        return size if is_stored_anyway else 2 * size
+        size = value.element_size() * epilogues.elements_of(node)
+        return size if self._is_stored_anyway(node) else 2 * size
+
+    def _is_stored_anyway(self, node: fx.Node) -> bool:
+        readers = [each for each in self.readers[node] if each.op == "output" or self.joint.is_forward(each)]
+        if any(each.op == "output" or _needs_in_memory(each, node) for each in readers):
+            return True
+        if node in self.in_epilogues:
+            return any(epilogues.normalises(reader, node) for reader in readers)
+        return not _fuses(node)
 
 
 def mask_by_arguments(graph: fx.Graph) -> None:
@@ -153,9 +166,9 @@ def _large_sources(node: fx.Node) -> set[fx.Node]:
     return set() if pending else sources
 
 
-def choose_saved(joint: JointGraph) -> list[fx.Node]:
+def choose_saved(joint: JointGraph, has_epilogues: bool) -> list[fx.Node]:
     """Each node is two vertices: computing it, and having it. The backward pass is the sink's side."""
-    costs = _Costs(joint)
+    costs = _Costs(joint, has_epilogues)
     computing = {node: 2 * (i + 1) for i, node in enumerate(joint.nodes)}
     edges = []
     for node, vertex in computing.items():

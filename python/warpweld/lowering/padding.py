@@ -34,8 +34,8 @@ def shortfall(a: Tensor, b: Tensor) -> Shortfall:
 
     return Shortfall(
         rows=0 if _is_row_major(a) else missing(a.shape[-2]),
-        depth=missing(a.shape[-1]) if _is_row_major(a) or not _is_row_major(b) else 0,
-        columns=missing(b.shape[-1]),
+        depth=missing(a.shape[-1]) if _is_row_major(a) or b.rank == 1 or not _is_row_major(b) else 0,
+        columns=missing(b.shape[-1]) if b.rank > 1 else 0,
     )
 
 

@@ -9,14 +9,19 @@ from warpweld.lowering.value import CORE_DTYPES, Operand, Tensor, Unsupported, V
 from warpweld.runtime import runtime
 
 
+def is_for_tensor_cores(dtype: torch.dtype) -> bool:
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return dtype in (torch.float16, torch.bfloat16) or (dtype == torch.float32 and allows_tf32)
+
+
 def _check_dtypes(*tensors: Tensor) -> None:
     dtype = tensors[0].dtype
     if any(not isinstance(each, Tensor) or each.dtype != dtype for each in tensors):
         raise Unsupported("its operands differ in dtype")
-    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        raise Unsupported("its float32 may not use TF32")
-    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise Unsupported(f"its operands are {dtype}")
+    if not is_for_tensor_cores(dtype):
+        raise Unsupported(
+            "its float32 may not use TF32" if dtype == torch.float32 else f"its operands are {dtype}"
+        )
 
 
 def _is_left_to_cublas(x: Tensor) -> bool:
@@ -37,8 +42,9 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
         whole = _product(left, right, dtype, bias and padding.grown(bias, [more.columns]))
         return whole.slice(0, 0, a.shape[0]).slice(1, 0, b.shape[1])
 
-    nodes = a.readable(), b.readable() if b.rank > 1 else builder.window(b.readable(), (*b.shape, 1), (*b.strides, 1), 0)
-    product = graph.wrap(builder.matmul(*nodes, bias and bias.readable(), CORE_DTYPES[dtype], allows_tf32=True))
+    matrix = b.readable() if b.rank > 1 else builder.window(b.readable(), (*b.shape, 1), (*b.strides, 1), 0)
+    added = None if bias is None else bias.readable()
+    product = graph.wrap(builder.matmul(a.readable(), matrix, added, CORE_DTYPES[dtype], allows_tf32=True))
     return product if b.rank > 1 else product.select(1, 0)
 
 
@@ -49,7 +55,12 @@ def multiply(op: Operation, a: Tensor, b: Tensor, out_dtype: torch.dtype | None 
 
 
 def _is_bias(addend: Tensor, op: Operation) -> bool:
-    return op.dtype.itemsize == 2 and len(op.shape) > 1 and addend.shape == op.shape[-1:] and addend.strides == (1,)
+    return (
+        op.dtype.itemsize == 2
+        and len(op.shape) > 1
+        and addend.shape == op.shape[-1:]
+        and addend.strides == (1,)
+    )
 
 
 @feeds(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)

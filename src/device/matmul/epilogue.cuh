@@ -1,8 +1,8 @@
 // From a warp's accumulators to the generated epilogue.
 //
-// Sums are first rounded to pairs, as eager would store them, which halves their registers. They then go piece by
-// piece through the warp's own shared memory, which turns fragments into vectors along rows and lets one copy of
-// the epilogue's code serve all pieces. No warp waits for another.
+// Sums are first rounded to pairs, as eager would store them, which halves their registers. They then go
+// piece by piece through the warp's own shared memory, which turns fragments into vectors along rows and lets
+// one copy of the epilogue's code serve all pieces. No warp waits for another.
 #pragma once
 
 #include "combine.cuh"
@@ -26,8 +26,9 @@ __device__ __forceinline__ Pack<T, Width> staged(const u8* staging, u32 row, u32
   P values;
 #pragma unroll
   for (int k = 0; k < P::accesses; ++k) {
-    read<From::Plain, P::access_bytes>(values.words + k * P::access_words,
-                                       staging + staged_offset<T, Columns>(row, column + k * P::access_lanes));
+    read<From::Plain, P::access_bytes>(
+        values.words + k * P::access_words,
+        staging + staged_offset<T, Columns>(row, column + k * P::access_lanes));
   }
   return values;
 }
@@ -49,14 +50,16 @@ __device__ __forceinline__ void combine_apart(State& state) {
     state.merge(for_each_word(state, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
 }
 
-// A warp's part of the bias. That of columns is spread over its lanes, which takes 4 registers in place of 32.
+// A warp's part of the bias. That of columns is spread over its lanes, which takes 4 registers in place
+// of 32.
 template <Config C, class P>
 class HeldBias {
   using T = typename P::Type;
 
  public:
   template <class Problem>
-  __device__ __forceinline__ void load(const Problem& problem, const P& pass, const Tile& tile, int first_row) {
+  __device__ __forceinline__ void load(const Problem& problem, const P& pass, const Tile& tile,
+                                       int first_row) {
     if constexpr (P::form.bias == Bias::OfColumns) {
       const auto at = [&](u32 in_tile) {
         const int column = tile.column * Problem::part_columns + in_tile % Problem::part_columns;
@@ -86,7 +89,8 @@ class HeldBias {
       for (int slab = 0; slab < C.slabs(); ++slab) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          sums[slab][4 * x + i] += MatrixElement<T>::unpack(of_columns ? columns : pairs_[slab], of_columns ? i % 2 : i / 2);
+          sums[slab][4 * x + i] +=
+              MatrixElement<T>::unpack(of_columns ? columns : pairs_[slab], of_columns ? i % 2 : i / 2);
       }
     }
   }
@@ -130,8 +134,9 @@ class Held {
     __device__ __forceinline__ explicit Places(SharedAddress staging) {
 #pragma unroll
       for (int i = 0; i < Columns / 16; ++i) {
-        of[i] = staging.bits + (uses_stmatrix ? staged_offset<Type, Columns>(lane() % 16, 16 * i + lane() / 16 * 8)
-                                              : staged_offset<Type, Columns>(lane() / 4, 16 * i + lane() % 4 * 2));
+        of[i] = staging.bits + (uses_stmatrix
+                                    ? staged_offset<Type, Columns>(lane() % 16, 16 * i + lane() / 16 * 8)
+                                    : staged_offset<Type, Columns>(lane() / 4, 16 * i + lane() % 4 * 2));
         asm volatile("" : "+r"(of[i]));  // Or each piece would work them out again.
       }
     }
@@ -140,7 +145,8 @@ class Held {
   // Writes a piece of each part, one after the other. The arguments that choose it must be constants.
   template <int Parts, int Columns>
   __device__ __forceinline__ void stage(const Places<Columns>& places, int slab, int first_column) const {
-    constexpr int part_bytes = 16 * Columns * sizeof(Type), row_bytes = Columns * sizeof(Type) == 64 ? 64 : 128;
+    constexpr int part_bytes = 16 * Columns * sizeof(Type),
+                  row_bytes = Columns * sizeof(Type) == 64 ? 64 : 128;
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
 #pragma unroll
@@ -152,7 +158,9 @@ class Held {
           // Eight rows further down the swizzle is the same, and eight columns further on it flips one bit.
 #pragma unroll
           for (int j = 0; j < 4; ++j)
-            store(SharedAddress((places.of[i] ^ j / 2 * 8 * sizeof(Type)) + part * part_bytes + j % 2 * 8 * row_bytes), pairs[j]);
+            store(SharedAddress((places.of[i] ^ j / 2 * 8 * sizeof(Type)) + part * part_bytes +
+                                j % 2 * 8 * row_bytes),
+                  pairs[j]);
         }
       }
     }
@@ -162,7 +170,9 @@ class Held {
   using Pair = Choose<is_rounded, u32, float2>;
 
   __device__ __forceinline__ static void store(SharedAddress place, u32 pair) { store_shared(place, pair); }
-  __device__ __forceinline__ static void store(SharedAddress place, float2 pair) { store_shared(place, pair.x, pair.y); }
+  __device__ __forceinline__ static void store(SharedAddress place, float2 pair) {
+    store_shared(place, pair.x, pair.y);
+  }
 
   Pair pairs_[C.slabs()][C.columns / 4];
 };
@@ -216,7 +226,8 @@ class Epilogue {
 
  private:
   __device__ __forceinline__ Piece piece(u32 index) const {
-    return {tile_.batch, tile_.split, int(tile_.row * (C.rows / 16) + u32(first_row_) / 16 + index / across * 4),
+    return {tile_.batch, tile_.split,
+            int(tile_.row * (C.rows / 16) + u32(first_row_) / 16 + index / across * 4),
             int(tile_.column * across + index % across), staging_};
   }
 

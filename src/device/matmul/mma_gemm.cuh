@@ -1,5 +1,5 @@
-// The GEMM of every GPU from sm_80 on, and of TF32: four warps copy stages with cp.async and multiply them with
-// mma.sync. Their accumulators lie as those of one warpgroup's wgmma do, so the epilogue is the same.
+// The GEMM of every GPU from sm_80 on, and of TF32: four warps copy stages with cp.async and multiply them
+// with mma.sync. Their accumulators lie as those of one warpgroup's wgmma do, so the epilogue is the same.
 #pragma once
 
 #include "matmul/epilogue.cuh"
@@ -21,13 +21,14 @@ class OperandStage {
     constexpr int vectors_across = (IsKMajor ? depth : Extent) / vector;
 #pragma unroll
     for (int first = 0; first < Extent * 8; first += 128) {
-      const u32 slow = (first + threadIdx.x) / vectors_across, fast = (first + threadIdx.x) % vectors_across * vector;
+      const u32 slow = (first + threadIdx.x) / vectors_across,
+                fast = (first + threadIdx.x) % vectors_across * vector;
       copy(tile_.at(slow, fast * halves), IsKMajor ? slow : fast, IsKMajor ? fast : slow);
     }
   }
 
-  // 16 indices by 32 bytes of K, as four 8 x 16-byte matrices. The left operand's go down first, and the right
-  // one's along K.
+  // 16 indices by 32 bytes of K, as four 8 x 16-byte matrices. The left operand's go down first, and the
+  // right one's along K.
   template <bool IsLeft>
   __device__ __forceinline__ void load(u32 (&matrices)[4], int index, int k) const {
     const auto index_of = [&](int matrix) { return index + 8 * (IsLeft ? matrix % 2 : matrix / 2); };
@@ -108,10 +109,11 @@ class MmaGemm {
   }
 
   template <class Problem, class P>
-  __device__ __forceinline__ static void load(const Problem& problem, const P& pass, const Tile& tile, int first_k,
-                                              SharedAddress target) {
+  __device__ __forceinline__ static void load(const Problem& problem, const P& pass, const Tile& tile,
+                                              int first_k, SharedAddress target) {
     // What lies outside the operand becomes zero.
-    const auto copy = [&](SharedAddress to, const auto& address_of, bool is_k_major, const Element& at, int extent) {
+    const auto copy = [&](SharedAddress to, const auto& address_of, bool is_k_major, const Element& at,
+                          int extent) {
       constexpr int size = sizeof(typename P::Type);
       const bool exists = at.index < extent && at.k < pass.depth;
       const int remaining = is_k_major ? pass.depth - at.k : extent - at.index;

@@ -1,8 +1,8 @@
 // What a generated GEMM tells the skeletons of this folder.
 //
 // A problem is a batch of M x N results, cut into tiles. A tile takes one pass over K, or two if its epilogue
-// uses products of different left operands, as LoRA's does. Products that share their left operand, as those of a
-// gate do, share a pass: each has an equal part of the tile's columns.
+// uses products of different left operands, as LoRA's does. Products that share their left operand, as those
+// of a gate do, share a pass: each has an equal part of the tile's columns.
 #pragma once
 
 #include "warp.cuh"
@@ -68,7 +68,8 @@ __device__ __forceinline__ auto pass(int depth, Left left, Right right, BiasOf b
 struct Extents {
   int batches, rows, columns;
   int splits;  // Of K. Each has tiles of its own.
-  int band;    // A wave of blocks goes down this many clusters' rows before it moves to the right, to stay in L2.
+  int band;    // A wave of blocks goes down this many clusters' rows before it moves to the right, to stay in
+               // L2.
 };
 
 // Row and column count tiles.
@@ -105,7 +106,9 @@ struct Problem {
   __device__ __forceinline__ u32 across() const { return ceil_div(extents.columns, part_columns); }
 
   // The clusters take these in turn.
-  __device__ __forceinline__ u32 units() const { return extents.batches * extents.splits * down() * across(); }
+  __device__ __forceinline__ u32 units() const {
+    return extents.batches * extents.splits * down() * across();
+  }
 
   // This block's tile of a unit. It may lie below the last row.
   __device__ __forceinline__ Tile tile(u32 unit) const {
@@ -124,7 +127,8 @@ struct Problem {
     return {int(first), int(all * (tile.split + 1) / extents.splits - first)};
   }
 
-  // Visits this block's tiles. `unit` is left at its first of the next problem, which goes on in the same wave.
+  // Visits this block's tiles. `unit` is left at its first of the next problem, which goes on in the same
+  // wave.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(u32& unit, Visit visit) const {
 #pragma unroll 1
@@ -133,7 +137,8 @@ struct Problem {
   }
 };
 
-template <Config C, int Parts, int PieceColumns, class Fetch, class Apply, class First, class Second = Nothing>
+template <Config C, int Parts, int PieceColumns, class Fetch, class Apply, class First,
+          class Second = Nothing>
 __device__ __forceinline__ auto problem(Extents extents, Fetch fetch, Apply apply, First first,
                                         Second second = {}) {
   return Problem<C, Parts, PieceColumns, Fetch, Apply, First, Second>{extents, fetch, apply, first, second};

@@ -1,5 +1,6 @@
-// The GEMM of sm_90a. One block on each multiprocessor walks over tiles. Its producer warp streams 128 bytes of K
-// at a time through a ring of stages with TMA, ahead into the next tile, and two consumer warpgroups multiply.
+// The GEMM of sm_90a. One block on each multiprocessor walks over tiles. Its producer warp streams 128 bytes
+// of K at a time through a ring of stages with TMA, ahead into the next tile, and two consumer warpgroups
+// multiply.
 #pragma once
 
 #include "matmul/epilogue.cuh"
@@ -78,8 +79,8 @@ class WgmmaGemm {
 
   // Each block of a cluster loads a share of the rows of shared memory: of the columns, or else of K.
   template <int PartColumns, class P>
-  __device__ __forceinline__ static void load_right(const P& pass, const Tile& tile, int k, SharedAddress target,
-                                                    Barrier full) {
+  __device__ __forceinline__ static void load_right(const P& pass, const Tile& tile, int k,
+                                                    SharedAddress target, Barrier full) {
     constexpr bool is_k_major = P::form.right_is_k_major;
     constexpr int own_columns = is_k_major ? C.columns / C.cluster : C.columns;
     const u32 rank = blockIdx.x % C.cluster;
@@ -98,11 +99,13 @@ class WgmmaGemm {
   __device__ __forceinline__ void consume(const Problem& problem, int warp) {
     const int group = warp / 4, group_row = takes_turns ? 0 : group * (C.rows / 2);
     const int first_row = group_row + warp % 4 * 16;
-    Epilogue<C, Problem> epilogue(problem, shared_memory<u8>(staging_start + warp * C.staging_bytes), first_row);
+    Epilogue<C, Problem> epilogue(problem, shared_memory<u8>(staging_start + warp * C.staging_bytes),
+                                  first_row);
     bool owes_epilogue = false;
 
     // `between(step)` comes before each step but the first, and `after` once the last has started.
-    const auto multiply = [&]<class P>(const P& pass, Held<C, P>& held, const Tile& tile, auto between, auto after) {
+    const auto multiply = [&]<class P>(const P& pass, Held<C, P>& held, const Tile& tile, auto between,
+                                       auto after) {
       HeldBias<C, P> bias;
       float sums[C.slabs()][C.columns / 2];
       Barrier in_use = start_step<P>(sums, group_row, false);
@@ -147,8 +150,8 @@ class WgmmaGemm {
     if (owes_epilogue) epilogue.run();
   }
 
-  // False if the tile is the other warpgroup's. Taking turns also keeps one from waiting two phases ahead of the
-  // ring.
+  // False if the tile is the other warpgroup's. Taking turns also keeps one from waiting two phases ahead of
+  // the ring.
   template <class Problem>
   __device__ __forceinline__ bool await_turn(const Problem& problem, const Tile& tile, int group) {
     const u32 turn = tiles_seen_++;
@@ -163,21 +166,25 @@ class WgmmaGemm {
 
   // Starts the products of the next stage as one group, and returns the barrier that releases that stage.
   template <class P>
-  __device__ __forceinline__ Barrier start_step(float (&sums)[C.slabs()][C.columns / 2], int group_row, bool add) {
+  __device__ __forceinline__ Barrier start_step(float (&sums)[C.slabs()][C.columns / 2], int group_row,
+                                                bool add) {
     constexpr Major left = P::form.left_is_k_major ? Major::K : Major::MN;
     constexpr Major right = P::form.right_is_k_major ? Major::K : Major::MN;
     const u32 chunks = ring_.offset() / 16;
-    const auto a = MatrixDescriptor(SharedTile<(left == Major::K ? C.rows : 64)>{ring_.start() + group_row * 128})
-                       .after_chunks(chunks);
-    const auto b = MatrixDescriptor(SharedTile<(right == Major::K ? C.columns : 64)>{ring_.start() + C.rows * 128})
-                       .after_chunks(chunks);
+    const auto a =
+        MatrixDescriptor(SharedTile<(left == Major::K ? C.rows : 64)>{ring_.start() + group_row * 128})
+            .after_chunks(chunks);
+    const auto b =
+        MatrixDescriptor(SharedTile<(right == Major::K ? C.columns : 64)>{ring_.start() + C.rows * 128})
+            .after_chunks(chunks);
     ring_.wait();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 64; k += 16) {
 #pragma unroll
       for (int slab = 0; slab < C.slabs(); ++slab) {
-        wgmma<typename P::Type, left, right>(sums[slab], left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
+        wgmma<typename P::Type, left, right>(sums[slab],
+                                             left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
                                              right == Major::K ? b.from(0, k) : b.from(k, 0), add || k > 0);
       }
     }

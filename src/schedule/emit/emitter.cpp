@@ -24,15 +24,6 @@ Expr stays_narrow(const Expr& e) {
   return fits;
 }
 
-DType choose_index_dtype(const Segment& segment, const Target& target, const std::vector<Buffer>& buffers) {
-  Expr fits = less(segment.points(segment.all()), narrow_index_limit);
-  for (const Access& access : accesses_of(segment, target.facts)) {
-    fits *= less(buffers[index_of(access.buffer)].span, narrow_index_limit);
-  }
-  for_each_expression(segment, [&](const Expr& e) { fits *= on_host(e) ? 1 : stays_narrow(e); });
-  return !target.force_wide_offsets && target.facts.holds(fits) ? DType::Int32 : DType::Int64;
-}
-
 // The scheduler, the reducers and the costliest operator: enough to tell kernels apart in a profile.
 std::string kernel_name(std::string_view scheduler, const Segment& segment) {
   std::vector<std::string_view> words = {scheduler};
@@ -53,15 +44,34 @@ std::string kernel_name(std::string_view scheduler, const Segment& segment) {
 
 }  // namespace
 
+DType choose_index_dtype(const Segment& segment, const Target& target, const std::vector<Buffer>& buffers) {
+  Expr fits = less(segment.points(segment.all()), narrow_index_limit);
+  for (const Access& access : accesses_of(segment, target.facts)) {
+    fits *= less(buffers[index_of(access.buffer)].span, narrow_index_limit);
+  }
+  for_each_expression(segment, [&](const Expr& e) { fits *= on_host(e) ? 1 : stays_narrow(e); });
+  return !target.force_wide_offsets && target.facts.holds(fits) ? DType::Int32 : DType::Int64;
+}
+
 Emitter::Emitter(const Segment& segment, const Target& target, std::vector<Buffer>& buffers, int threads,
                  int width)
-    : segment(segment),
+    : own_builder_(std::make_unique<KernelBuilder>(choose_index_dtype(segment, target, buffers), threads)),
+      segment(segment),
       target(target),
       facts(target.facts),
-      b(choose_index_dtype(segment, target, buffers), threads),
+      b(*own_builder_),
       width(width),
       lane(b.counter("lane", width)),
       buffers_(buffers) {}
+
+Emitter::Emitter(const Segment& segment, Emitter& host, int width)
+    : segment(segment),
+      target(host.target),
+      facts(host.facts),
+      b(host.b),
+      width(width),
+      lane(b.counter("lane", width)),
+      buffers_(host.buffers_) {}
 
 Value Emitter::pointer(BufferId id) {
   if (const auto known = pointers_.find(id); known != pointers_.end()) return known->second;

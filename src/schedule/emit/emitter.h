@@ -12,9 +12,15 @@
 
 namespace warpweld {
 
+// int32 wherever that holds all of a segment's offsets.
+DType choose_index_dtype(const Segment& segment, const Target& target, const std::vector<Buffer>& buffers);
+
 class Emitter {
+  std::unique_ptr<KernelBuilder> own_builder_;
+
  public:
   Emitter(const Segment& segment, const Target& target, std::vector<Buffer>& buffers, int threads, int width);
+  Emitter(const Segment& segment, Emitter& host, int width);  // For one more segment in the host's kernel.
 
   // To the 16-byte boundary at or before the buffer.
   Value pointer(BufferId buffer);
@@ -31,7 +37,7 @@ class Emitter {
   const Segment& segment;
   const Target& target;
   Facts& facts;
-  KernelBuilder b;
+  KernelBuilder& b;
   const int width;  // The lanes of a vector.
   const Expr lane;
   bool spares_l2 = false;  // Something waits in L2 to be read again, and other accesses must not displace it.

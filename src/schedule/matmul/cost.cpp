@@ -13,7 +13,8 @@ constexpr double multiplications = 2048;  // Of 16-bit floats.
 constexpr double memory_bytes = 13.5;
 constexpr double l2_bytes = 42;
 constexpr double shared_bytes = 128;
-constexpr double instructions_beside_wgmma = 0.33 * 128, instructions_alone = 0.7 * 128;  // Of one thread each.
+constexpr double instructions_beside_wgmma = 0.33 * 128,
+                 instructions_alone = 0.7 * 128;  // Of one thread each.
 
 constexpr double cycles_per_microsecond = 1570;  // Under load, when power sets the clock.
 constexpr double launch_microseconds = 2;
@@ -23,11 +24,13 @@ constexpr double rounding_cycles = 300;  // From a tile's last product to the ne
 
 constexpr std::int64_t largest_class = 1 << 16;  // Larger dynamic sizes need no variants of their own.
 
-// Shares of the tensor cores' speed. We have not timed mma.sync beside cuBLAS on other GPUs, and on some it is far
-// behind, so it is rated low enough to fuse only where memory traffic dominates.
+// Shares of the tensor cores' speed. We have not timed mma.sync beside cuBLAS on other GPUs, and on some it
+// is far behind, so it is rated low enough to fuse only where memory traffic dominates.
 constexpr double mma_sync_share = 0.25, unaligned_library_share = 0.1, library_share = 1;
 
-double memory_cycles(double bytes, const Device& device) { return bytes / memory_bytes / device.multiprocessors; }
+double memory_cycles(double bytes, const Device& device) {
+  return bytes / memory_bytes / device.multiprocessors;
+}
 
 double factor_bytes(const Sizes& sizes, int parts) {
   return sizes.batches * (sizes.rows + parts * sizes.columns) * sizes.depth * sizes.element_bytes;
@@ -37,7 +40,8 @@ double factor_bytes(const Sizes& sizes, int parts) {
 double access_instructions(const Work& work, const Access& access, Facts& facts) {
   const std::vector<int>& columns = work.geometry.columns.axes;
   if (columns.empty() || !access.axes.contains(columns.back())) return 2.0 / work.width;
-  if (stride_of(access.offset, Role::Axis, columns.back()) != 1) return access.axes == work.segment.all() ? 64 : 4;
+  if (stride_of(access.offset, Role::Axis, columns.back()) != 1)
+    return access.axes == work.segment.all() ? 64 : 4;
   if (is_aligned(at_start_of(Axes::only(columns.back()), access.offset), work.width, facts))
     return 0.75 + 4.0 / work.width;
   return access.is_store() ? 24 : 3;
@@ -49,7 +53,8 @@ double epilogue_instructions(const Work& work, Facts& facts) {
   double count = 0;
   for (const Term& term : segment.terms) {
     if (const auto* combine = term.as<term::Combine>()) {
-      count += (combine->reducer == Reducer::MaxAndSumExp ? 6 : 1) + (work.reduction == Reduction::OfColumns ? 2 : 0);
+      count += (combine->reducer == Reducer::MaxAndSumExp ? 6 : 1) +
+               (work.reduction == Reduction::OfColumns ? 2 : 0);
     } else if (term.axes != segment.all()) {
       continue;
     } else if (const auto* elementwise = term.as<term::Elementwise>()) {
@@ -69,7 +74,8 @@ double step_cycles(const Tiling& tiling) {
   const double products = 64.0 * tiling.rows * tiling.columns / multiplications;
   if (!tiling.uses_wgmma()) return std::max(products / mma_sync_share, 4 * tiling.stage_bytes() / l2_bytes);
   const double read = tiling.rows / 64.0 * (64 + tiling.columns) * Work::step_bytes;
-  const double loaded = (tiling.rows + static_cast<double>(tiling.columns) / tiling.cluster) * Work::step_bytes;
+  const double loaded =
+      (tiling.rows + static_cast<double>(tiling.columns) / tiling.cluster) * Work::step_bytes;
   const double stall = tiling.stages < 4 ? 1.1 : 1;
   return stall * std::max({products, read / shared_bytes, loaded / l2_bytes});
 }
@@ -82,6 +88,40 @@ double exposed_cycles(const Tiling& tiling, double instructions, double steps) {
   const double hidden = instructions_beside_wgmma * hiding_steps * step_cycles(tiling);
   return std::max(instructions - hidden, 0.0) / instructions_alone +
          (tiling.skeleton == Skeleton::PingPong ? 0 : rounding_cycles);
+}
+
+// Neither hides the other wholly, which also ranks the tilings of a product that waits for memory.
+double overlapped(double compute, double memory) {
+  return std::max(compute, memory) + 0.1 * std::min(compute, memory);
+}
+
+// What one problem asks of the GPU. Steps and instructions are those of a tile.
+struct Demand {
+  double units, steps, instructions, bytes, follow_up_bytes;
+};
+
+Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
+  Facts& facts = target.facts;
+  Demand demand{.units = modelled_units(work, tiling, facts)};
+  for (const Pass& pass : work.passes) {
+    const Sizes own = sizes_of(work.geometry, work.leader(pass), facts);
+    demand.steps += std::ceil(own.depth / work.step_depth(pass) / tiling.splits);
+    demand.bytes += factor_bytes(own, work.parts());
+  }
+  const Sizes sizes = sizes_of(work.geometry, work.leader(work.passes.front()), facts);
+  const bool is_split = tiling.splits > 1;
+  const double part_columns = static_cast<double>(tiling.columns) / work.parts();
+  demand.instructions = tiling.rows * part_columns * (is_split ? 4 : epilogue_instructions(work, facts));
+
+  const double points = sizes.batches * sizes.rows * sizes.columns,
+               own_bytes = access_bytes(work.segment, facts);
+  const double partial_bytes = is_split ? 4 * points * work.parts() * tiling.splits
+                               : work.reduction == Reduction::OfColumns ? points / 4
+                               : work.reduction == Reduction::OfRows    ? 8 * points / part_columns
+                                                                        : 0;
+  demand.bytes += partial_bytes + (is_split ? 0 : own_bytes);
+  demand.follow_up_bytes = partial_bytes + (is_split ? own_bytes : 0);
+  return demand;
 }
 
 }  // namespace
@@ -116,46 +156,32 @@ double modelled_units(const Work& work, const Tiling& tiling, Facts& facts) {
          std::ceil(sizes.columns * work.parts() / tiling.columns);
 }
 
-double gemm_microseconds(const Work& work, const Tiling& tiling, const Target& target) {
-  Facts& facts = target.facts;
-  const Sizes sizes = sizes_of(work.geometry, work.leader(work.passes.front()), facts);
-  double steps = 0, bytes = 0;
-  for (const Pass& pass : work.passes) {
-    const Sizes own = sizes_of(work.geometry, work.leader(pass), facts);
-    steps += std::ceil(own.depth / work.step_depth(pass) / tiling.splits);
-    bytes += factor_bytes(own, work.parts());
+double gemm_microseconds(const std::vector<Problem>& problems, const Target& target) {
+  const Tiling& tiling = problems.front().tiling;
+  double units = 0, main = 0, exposed = 0, last_epilogue = 0, bytes = 0, follow_up = 0;
+  for (const Problem& problem : problems) {
+    const Demand demand = demand_of(*problem.work, problem.tiling, target);
+    units += demand.units;
+    main += demand.units * demand.steps * step_cycles(tiling);
+    exposed += demand.units * exposed_cycles(problem.tiling, demand.instructions, demand.steps);
+    last_epilogue = demand.instructions / instructions_alone * (tiling.shares_tile() ? 1 : 1.5);
+    bytes += demand.bytes;
+    follow_up += demand.follow_up_bytes == 0 ? 0 : pass_microseconds(demand.follow_up_bytes, target.device);
   }
-  const double part_columns = static_cast<double>(tiling.columns) / work.parts();
-  const double units = modelled_units(work, tiling, facts);
   const double waves = std::ceil(units / std::floor(target.device.multiprocessors / (1.0 * tiling.cluster)));
-
-  const bool is_split = tiling.splits > 1;
-  const double main = steps * step_cycles(tiling);
-  const double instructions = tiling.rows * part_columns * (is_split ? 4 : epilogue_instructions(work, facts));
-  const double last_epilogue = instructions / instructions_alone * (tiling.shares_tile() ? 1 : 1.5);
-  const double compute = waves * main + (waves - 1) * exposed_cycles(tiling, instructions, steps) + last_epilogue;
-
-  const double points = sizes.batches * sizes.rows * sizes.columns, own_bytes = access_bytes(work.segment, facts);
-  const double partial_bytes = is_split                                 ? 4 * points * work.parts() * tiling.splits
-                               : work.reduction == Reduction::OfColumns ? points / 4
-                               : work.reduction == Reduction::OfRows    ? 8 * points / part_columns
-                                                                        : 0;
-  const double memory = memory_cycles(bytes + partial_bytes + (is_split ? 0 : own_bytes), target.device);
-  const double follow_up =
-      partial_bytes == 0 ? 0 : pass_microseconds(partial_bytes + (is_split ? own_bytes : 0), target.device);
-  // Neither hides the other wholly, which also ranks the tilings of a product that waits for memory.
-  const double cycles = std::max(compute, memory) + 0.1 * std::min(compute, memory);
-  return launch_microseconds + (fill_cycles + cycles + (tiling.cluster > 1 ? cluster_cycles : 0)) / cycles_per_microsecond + follow_up;
+  const double compute = (waves * main + (waves - 1) * exposed) / units + last_epilogue;
+  const double cycles =
+      overlapped(compute, memory_cycles(bytes, target.device)) + (tiling.cluster > 1 ? cluster_cycles : 0);
+  return launch_microseconds + (fill_cycles + cycles) / cycles_per_microsecond + follow_up;
 }
 
 double library_microseconds(const Sizes& sizes, int result_bytes, bool is_aligned, const Device& device) {
   const double speed = multiplications * 2 / sizes.element_bytes * device.multiprocessors *
                        (is_aligned ? library_share : unaligned_library_share);
   const double compute = sizes.multiplications() / speed;
-  const double memory =
-      memory_cycles(factor_bytes(sizes, 1) + sizes.batches * sizes.rows * sizes.columns * result_bytes, device);
-  const double cycles = std::max(compute, memory) + 0.1 * std::min(compute, memory);
-  return launch_microseconds + (fill_cycles + cycles) / cycles_per_microsecond;
+  const double memory = memory_cycles(
+      factor_bytes(sizes, 1) + sizes.batches * sizes.rows * sizes.columns * result_bytes, device);
+  return launch_microseconds + (fill_cycles + overlapped(compute, memory)) / cycles_per_microsecond;
 }
 
 double pass_microseconds(double bytes, const Device& device) {

@@ -21,7 +21,7 @@ Sizes sizes_of(const Geometry& geometry, const term::Matmul& product, Facts& fac
 // What the clusters of a launch take in turn.
 double modelled_units(const Work& work, const Tiling& tiling, Facts& facts);
 
-double gemm_microseconds(const Work& work, const Tiling& tiling, const Target& target);
+double gemm_microseconds(const std::vector<Problem>& problems, const Target& target);
 
 // cuBLASLt is several times slower unless all rows start on 16-byte boundaries.
 double library_microseconds(const Sizes& sizes, int result_bytes, bool is_aligned, const Device& device);

@@ -18,15 +18,18 @@ constexpr DeviceName combine_lanes{"combine.cuh", "combine_lanes"};
 constexpr int piece_rows = 16;
 constexpr int most_fetched_registers = 32;
 
-bool is_partial(const Segment& segment, const Store& store) { return segment[store.value].as<term::Result>() != nullptr; }
+bool is_partial(const Segment& segment, const Store& store) {
+  return segment[store.value].as<term::Result>() != nullptr;
+}
 
 bool touches_only_summaries(const Segment& segment) {
   return major_load_bytes(segment) == 0 &&
          std::ranges::all_of(segment.stores, [&](const Store& store) { return is_partial(segment, store); });
 }
 
-// A warp covers a piece in steps, with one vector for each thread. They go down the piece, so that accesses of
-// memory are as long as its rows. Without any, a reduction of rows is cheaper if each thread stays in one row.
+// A warp covers a piece in steps, with one vector for each thread. They go down the piece, so that accesses
+// of memory are as long as its rows. Without any, a reduction of rows is cheaper if each thread stays in one
+// row.
 class EpilogueWriter {
  public:
   EpilogueWriter(Emitter& emitter, const Work& work, const Tiling& tiling)
@@ -35,7 +38,8 @@ class EpilogueWriter {
         segment_(work.segment),
         work_(work),
         tiling_(tiling),
-        steps_go_across_(work.reduction == Reduction::OfRows && work.width > 1 && touches_only_summaries(segment_)),
+        steps_go_across_(work.reduction == Reduction::OfRows && work.width > 1 &&
+                         touches_only_summaries(segment_)),
         vectors_across_(tiling.piece_columns / work.width),
         threads_across_(steps_go_across_ ? warp_size / piece_rows : vectors_across_),
         pieces_across_(tiling.columns / work.parts() / tiling.piece_columns),
@@ -51,12 +55,15 @@ class EpilogueWriter {
     const Value fetch = b_.lambda("fetch", {piece}, [&] { return fetch_loads(); });
     if (work_.reduction == Reduction::OfRows)
       states_ = b_.array("states", state_type(emitter_, combines_), {count_of(row_step())});
-    return {fetch, b_.procedure("apply", {piece, {"const " + fetched_type_ + "&", "fetched"}}, [&] { apply(); })};
+    return {fetch,
+            b_.procedure("apply", {piece, {"const " + fetched_type_ + "&", "fetched"}}, [&] { apply(); })};
   }
 
  private:
   Expr coordinate(std::string_view name, const Expr& count) {
-    return count == 1 ? 0 : b_.as_index(b_.constant(name, b_.index_type(), word("piece").member(name)), 0, count - 1);
+    return count == 1
+               ? 0
+               : b_.as_index(b_.constant(name, b_.index_type(), word("piece").member(name)), 0, count - 1);
   }
 
   void enter_piece() {
@@ -66,10 +73,12 @@ class EpilogueWriter {
     batch.set_point(coordinate("batch", batch.extent()), outer_);
     if (split_axis) outer_[*split_axis] = coordinate("split", tiling_.splits);
     piece_row_ = coordinate("row", ceil_div(rows.extent(), cluster_rows) * (cluster_rows / piece_rows));
-    piece_column_ = coordinate("column", ceil_div(columns.extent(), tiling_.columns / work_.parts()) * pieces_across_);
+    piece_column_ =
+        coordinate("column", ceil_div(columns.extent(), tiling_.columns / work_.parts()) * pieces_across_);
     const Expr thread = b_.thread_index() % warp_size;
     thread_row_ = b_.define("thread_row", steps_go_across_ ? thread % piece_rows : thread / threads_across_);
-    thread_column_ = b_.define("thread_column", steps_go_across_ ? thread / piece_rows : thread % threads_across_);
+    thread_column_ =
+        b_.define("thread_column", steps_go_across_ ? thread / piece_rows : thread % threads_across_);
     vector_ = b_.define("vector", piece_column_ * vectors_across_ + thread_column_);
   }
 
@@ -89,7 +98,10 @@ class EpilogueWriter {
     return place;
   }
 
-  Place own_place() { return place_at(piece_row_ * piece_rows + row_in_piece(), (vector_ + vectors_skipped()) * work_.width, emitter_.lane); }
+  Place own_place() {
+    return place_at(piece_row_ * piece_rows + row_in_piece(), (vector_ + vectors_skipped()) * work_.width,
+                    emitter_.lane);
+  }
 
   static Value field(Value fetched, std::size_t position) {
     for (std::size_t skipped = 0; skipped < position; ++skipped) fetched = fetched.member("rest");
@@ -113,7 +125,8 @@ class EpilogueWriter {
       registers += count_of(step_) * work_.width * size_of(term.dtype) / 4;
       if (registers > most_fetched_registers) break;
       fetched_.push_back(id);
-      fields.push_back(concat(b_.use(cuh::pack_type, type_of(term.dtype), work_.width), "[", count_of(step_), "]"));
+      fields.push_back(
+          concat(b_.use(cuh::pack_type, type_of(term.dtype), work_.width), "[", count_of(step_), "]"));
     }
     fetched_type_ = b_.use(fetched_type, join(fields, ", "));
     Value result = b_.variable("fetched", fetched_type_);
@@ -150,7 +163,9 @@ class EpilogueWriter {
       b_.when(at_most(piece_column_ % pieces_across_, 0),
               [&] { b_.unroll(row_step(), [&] { b_.assign(state_at(row_step()), braces()); }); });
     }
-    if (!steps_go_across_) evaluator.fetch(loads_of_columns(evaluator), place_at(0, vector_ * work_.width, emitter_.lane), 0, true);
+    if (!steps_go_across_)
+      evaluator.fetch(loads_of_columns(evaluator), place_at(0, vector_ * work_.width, emitter_.lane), 0,
+                      true);
     b_.unroll(step_, [&] {
       Evaluator inner = evaluator;
       bind_products(inner);
@@ -186,10 +201,12 @@ class EpilogueWriter {
     };
     work.visit = [=, this](Evaluator& lane, const Place& place) {
       for (std::size_t k = 0; k < operands.size(); ++k)
-        b_.assign(operands[k][b_.integer(is_of_rows ? place.lane : 0)], lane[segment_[combines_[k]].operands.front()]);
+        b_.assign(operands[k][b_.integer(is_of_rows ? place.lane : 0)],
+                  lane[segment_[combines_[k]].operands.front()]);
       if (!is_of_rows) add(place.lane, word("1u"));
     };
-    if (is_of_rows) work.after = [=, this](Evaluator& inner, const Place& place) { add(row_step(), inner.mask_of(place)); };
+    if (is_of_rows)
+      work.after = [=, this](Evaluator& inner, const Place& place) { add(row_step(), inner.mask_of(place)); };
     return work;
   }
 
@@ -205,7 +222,8 @@ class EpilogueWriter {
     const Expr first_column = piece_column_ / pieces_across_ * pieces_across_ * tiling_.piece_columns;
     b_.when(at_most(pieces_across_ - 1, piece_column_ % pieces_across_), [&] {
       b_.unroll(row_step(), [&] {
-        const Value combine = steps_go_across_ ? b_.function(combine_apart, piece_rows) : b_.function(combine_lanes, threads_across_);
+        const Value combine = steps_go_across_ ? b_.function(combine_apart, piece_rows)
+                                               : b_.function(combine_lanes, threads_across_);
         b_.evaluate(combine({state_at(row_step())}));
         store_partials(row_step(), place_at(piece_row_ * piece_rows + row_in_piece(), first_column, 0),
                        at_most(thread_column_, 0));
@@ -214,7 +232,8 @@ class EpilogueWriter {
   }
 
   void store_partial_columns() {
-    b_.unroll(emitter_.lane, [&] { b_.evaluate(b_.function(combine_apart, threads_across_)({state_at(emitter_.lane)})); });
+    b_.unroll(emitter_.lane,
+              [&] { b_.evaluate(b_.function(combine_apart, threads_across_)({state_at(emitter_.lane)})); });
     store_partials(emitter_.lane, place_at(piece_row_ * piece_rows, vector_ * work_.width, emitter_.lane),
                    at_most(thread_row_, 0));
   }

@@ -12,7 +12,8 @@ constexpr int warp_rows = 16;
 
 // The sum of exp(x - peak) over all tiles, from each one's own peak and sum. An infinite peak counts as the
 // largest number, as it does in device/reducers.cuh.
-TermId rescaled_sum(SegmentBuilder& builder, const term::Combine& joining, TermId peaks, TermId sums, TermId peak) {
+TermId rescaled_sum(SegmentBuilder& builder, const term::Combine& joining, TermId peaks, TermId sums,
+                    TermId peak) {
   const DType dtype = builder.segment()[peaks].dtype;
   const auto apply = [&](ScalarOp op, std::vector<TermId> operands) {
     return builder.add(term::Elementwise{op}, dtype, std::move(operands));
@@ -26,11 +27,13 @@ TermId rescaled_sum(SegmentBuilder& builder, const term::Combine& joining, TermI
   const TermId scales = apply(ScalarOp::Exp, {apply(ScalarOp::Sub, {finite(peaks), finite(peak)})});
   term::Combine summing = joining;
   summing.reducer = Reducer::Sum;
-  return builder.add(term::Result{0}, dtype, {builder.add(summing, dtype, {apply(ScalarOp::Mul, {sums, scales})})});
+  return builder.add(term::Result{0}, dtype,
+                     {builder.add(summing, dtype, {apply(ScalarOp::Mul, {sums, scales})})});
 }
 
 // A reduction's result at `position`, from the tiles' results at each position.
-TermId joined(SegmentBuilder& builder, term::Combine joining, const std::vector<TermId>& partials, int position) {
+TermId joined(SegmentBuilder& builder, term::Combine joining, const std::vector<TermId>& partials,
+              int position) {
   if (builder.segment().points(joining.along) == 1) return partials[position];
   const DType dtype = builder.segment()[partials.front()].dtype;
   if (joining.reducer == Reducer::MaxAndSumExp) joining.reducer = Reducer::Max;
@@ -106,7 +109,8 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
   return cut;
 }
 
-Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers, const Facts& facts) {
+Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers,
+                     const Facts& facts) {
   const Segment& segment = work.segment;
   const auto& [batch, rows, columns, split_axis] = work.geometry;
   const bool is_of_rows = work.reduction == Reduction::OfRows;
@@ -148,8 +152,9 @@ Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>
     joining.along |= Axes::only(joining.domain.last());
     std::vector<TermId> loaded;
     for (const BufferId workspace : workspaces.at(combine)) {
-      loaded.push_back(builder.add(term::Load{workspace, offset_of_partial(joining_point.back(), joining_point)},
-                                   segment[combine].dtype));
+      loaded.push_back(
+          builder.add(term::Load{workspace, offset_of_partial(joining_point.back(), joining_point)},
+                      segment[combine].dtype));
     }
     return joined(builder, joining, loaded, result->position);
   });

@@ -17,7 +17,8 @@ struct Cut {
 Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, const Facts& facts);
 
 // Each tile stores its partial results. The follow-up joins them, and computes what follows from them.
-Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers, const Facts& facts);
+Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers,
+                     const Facts& facts);
 
 // Where a product lies in a workspace whose rows start on 16-byte boundaries.
 Expr offset_in_workspace(const Geometry& geometry, const std::vector<Expr>& point);

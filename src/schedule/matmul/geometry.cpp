@@ -67,8 +67,8 @@ std::vector<Run> runs_of(const Side& side, const Expr& offset) {
 
 Expr padded(const Expr& length) { return ceil_div(length, pitch_unit) * pitch_unit; }
 
-std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const Expr& depth, const Expr& k_stride,
-                                  Facts& facts) {
+std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const Expr& depth,
+                                  const Expr& k_stride, Facts& facts) {
   const bool runs_along_k = k_stride == 1 || depth == 1, runs_across_k = stride == 1 || extent == 1;
   // A single line has any pitch that we like.
   if (runs_along_k && extent == 1) return Storage{true, padded(depth)};
@@ -78,7 +78,8 @@ std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const 
   return {};
 }
 
-std::optional<Storage> storage_of(const term::Factor& factor, const Side& side, const Expr& depth, Facts& facts) {
+std::optional<Storage> storage_of(const term::Factor& factor, const Side& side, const Expr& depth,
+                                  Facts& facts) {
   const std::vector<Run> runs = runs_of(side, factor.offset);
   if (runs.empty()) return storage_of(1, 0, depth, factor.stride, facts);
   return storage_of(runs.back().side.extent(), runs.back().stride, depth, factor.stride, facts);
@@ -100,8 +101,9 @@ std::variant<Geometry, Refusal> find_geometry(const Segment& segment, const std:
     of_left |= axes_in(lefts.emplace_back(product.left.offset));
     of_right |= axes_in(rights.emplace_back(product.right.offset));
   }
-  Geometry geometry{.rows = innermost_run(side_of(segment, of_left - of_right, lefts.front(), facts), lefts),
-                    .columns = innermost_run(side_of(segment, of_right - of_left, rights.front(), facts), rights)};
+  Geometry geometry{
+      .rows = innermost_run(side_of(segment, of_left - of_right, lefts.front(), facts), lefts),
+      .columns = innermost_run(side_of(segment, of_right - of_left, rights.front(), facts), rights)};
   geometry.batch = side_of(segment, segment.all() - geometry.rows.set() - geometry.columns.set(),
                            lefts.front() + rights.front(), facts);
   return geometry;

@@ -39,11 +39,12 @@ struct Storage {
   Expr pitch;  // From one line to the next.
 };
 
-// Of `extent` vectors, `stride` apart, that each have `depth` elements, `k_stride` apart. None unless one of the
-// two has neighbours, in lines that do not overlap.
-std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const Expr& depth, const Expr& k_stride,
+// Of `extent` vectors, `stride` apart, that each have `depth` elements, `k_stride` apart. None unless one of
+// the two has neighbours, in lines that do not overlap.
+std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const Expr& depth,
+                                  const Expr& k_stride, Facts& facts);
+std::optional<Storage> storage_of(const term::Factor& factor, const Side& side, const Expr& depth,
                                   Facts& facts);
-std::optional<Storage> storage_of(const term::Factor& factor, const Side& side, const Expr& depth, Facts& facts);
 
 // A pitch that starts each line on a 16-byte boundary, whatever its dtype.
 Expr padded(const Expr& length);

@@ -1,5 +1,7 @@
 #include "schedule/matmul/kernel.h"
 
+#include <algorithm>
+
 #include "kernel/device_names.h"
 #include "schedule/matmul/epilogue.h"
 
@@ -17,8 +19,8 @@ std::string_view spelling(bool truth) { return truth ? "true" : "false"; }
 
 std::string config_of(const Tiling& tiling) {
   constexpr const char* schedules[] = {"Cooperative", "Deferred", "PingPong", "Multistage"};
-  return concat("{.schedule = gemm::Schedule::", schedules[static_cast<int>(tiling.skeleton)], ", .rows = ",
-                tiling.rows, ", .columns = ", tiling.columns, ", .stages = ", tiling.stages,
+  return concat("{.schedule = gemm::Schedule::", schedules[static_cast<int>(tiling.skeleton)],
+                ", .rows = ", tiling.rows, ", .columns = ", tiling.columns, ", .stages = ", tiling.stages,
                 ", .cluster = ", tiling.cluster, ", .staging_bytes = ", tiling.staging_bytes, "}");
 }
 
@@ -38,10 +40,10 @@ class ProblemWriter {
 
   Value run(const Value& config) && {
     const auto& [batch, rows, columns, split_axis] = work_.geometry;
-    const Value extents = b_.constant(
-        "extents", "gemm::Extents",
-        braces({count(batch.extent()), count(rows.extent()), count(columns.extent()), count(tiling_.splits),
-                count(tiling_.band())}));
+    const Value extents =
+        b_.constant("extents", "gemm::Extents",
+                    braces({count(batch.extent()), count(rows.extent()), count(columns.extent()),
+                            count(tiling_.splits), count(tiling_.band())}));
     std::vector<Value> passes;
     for (const Pass& pass : work_.passes) passes.push_back(write(pass));
     const EmittedEpilogue epilogue = emit_epilogue(emitter_, work_, tiling_);
@@ -57,20 +59,31 @@ class ProblemWriter {
 
   Value write(const Pass& pass) {
     const term::Matmul& leader = work_.leader(pass);
-    Operand left{{leader.left}, work_.geometry.rows, pass.left_is_k_major,
-                 pass.left_is_k_major ? tiling_.rows : panel_rows, 1};
-    Operand right{{}, work_.geometry.columns, pass.right_is_k_major, box_columns(work_, pass, tiling_), tiling_.cluster};
+    Operand left{{leader.left},
+                 work_.geometry.rows,
+                 pass.left_is_k_major,
+                 pass.left_is_k_major ? tiling_.rows : panel_rows,
+                 1};
+    Operand right{{},
+                  work_.geometry.columns,
+                  pass.right_is_k_major,
+                  box_columns(work_, pass, tiling_),
+                  tiling_.cluster};
     for (const TermId id : pass.products) right.factors.push_back(product_at(work_.segment, id).right);
 
-    std::vector<Value> arguments = {count(leader.depth), source("left", left, leader), source("right", right, leader)};
+    std::vector<Value> arguments = {count(leader.depth), source("left", left, leader),
+                                    source("right", right, leader)};
     const bool has_bias = work_.has_bias(pass);
     const bool is_of_rows = leader.bias && axes_in(leader.bias->offset).meets(work_.geometry.rows.set());
     if (has_bias) arguments.push_back(bias(pass, is_of_rows ? left.side : right.side));
     const std::string form =
-        concat("gemm::Form{.left_is_k_major = ", spelling(left.is_k_major), ", .right_is_k_major = ",
-               spelling(right.is_k_major), ", .box_columns = ", right.box_extent, ", .is_rounded = ",
-               spelling(work_.is_rounded(pass)), ", .bias = gemm::Bias::",
-               !has_bias ? "None" : is_of_rows ? "OfRows" : "OfColumns", "}");
+        concat("gemm::Form{.left_is_k_major = ", spelling(left.is_k_major),
+               ", .right_is_k_major = ", spelling(right.is_k_major), ", .box_columns = ", right.box_extent,
+               ", .is_rounded = ", spelling(work_.is_rounded(pass)), ", .bias = gemm::Bias::",
+               !has_bias    ? "None"
+               : is_of_rows ? "OfRows"
+                            : "OfColumns",
+               "}");
     return b_.constant("pass", "auto", b_.function(make_pass, type_of(leader.factor_dtype), form)(arguments));
   }
 
@@ -86,8 +99,9 @@ class ProblemWriter {
   }
 
   static Value of_part(const std::vector<Value>& choices) {
-    return choices.size() == 1 ? choices.front()
-                               : select(infix(word("at").member("part"), "==", word("0")), choices[0], choices[1]);
+    return choices.size() == 1
+               ? choices.front()
+               : select(infix(word("at").member("part"), "==", word("0")), choices[0], choices[1]);
   }
 
   Value source(std::string_view hint, const Operand& operand, const term::Matmul& product) {
@@ -97,7 +111,8 @@ class ProblemWriter {
           return [&] { load_box(hint, factor, operand, product); };
         };
         if (operand.factors.size() == 1) return load(operand.factors.front())();
-        b_.when(infix(word("at").member("part"), "==", word("0")), load(operand.factors[0]), load(operand.factors[1]));
+        b_.when(infix(word("at").member("part"), "==", word("0")), load(operand.factors[0]),
+                load(operand.factors[1]));
       });
     }
     return b_.lambda(hint, {{"const gemm::Element&", "at"}}, [&] {
@@ -132,7 +147,8 @@ class ProblemWriter {
     const int step_depth = Work::step_bytes / size_of(product.factor_dtype);
     Axis across = own.empty() ? Axis{1, pitch, operand.box_extent, word("at").member("index")}
                               : axis_of(own.back(), operand.box_extent);
-    Axis along{product.depth, pitch, operand.is_k_major ? step_depth : step_depth / operand.sharers, word("at").member("k")};
+    Axis along{product.depth, pitch, operand.is_k_major ? step_depth : step_depth / operand.sharers,
+               word("at").member("k")};
     across.stride = pitch;
     std::vector<Axis> axes = {operand.is_k_major ? along : across, operand.is_k_major ? across : along};
     for (auto run = outer.rbegin(); run != outer.rend(); ++run) axes.push_back(axis_of(*run, 1));
@@ -176,27 +192,43 @@ class ProblemWriter {
   const std::vector<Buffer>& buffers_;
 };
 
-std::string name_of(const Work& work, const Tiling& tiling) {
+std::string name_of(const std::vector<Problem>& problems) {
+  const Work& work = *problems.front().work;
   const bool has_bias = work.has_bias(work.passes.front()) || work.has_bias(work.passes.back());
-  return concat("matmul", work.parts() > 1 ? "_pair" : "", work.passes.size() > 1 ? "_and_matmul" : "",
-                tiling.splits > 1 ? "_split_k" : "", has_bias ? "_bias" : "");
+  return concat(problems.size() > 1 ? "matmuls" : "matmul", work.parts() > 1 ? "_pair" : "",
+                work.passes.size() > 1 ? "_and_matmul" : "",
+                problems.front().tiling.splits > 1 ? "_split_k" : "", has_bias ? "_bias" : "");
 }
 
 }  // namespace
 
-KernelSource emit_kernel(const Work& work, const Tiling& tiling, const Target& target, std::vector<Buffer>& buffers) {
-  Emitter emitter(work.segment, target, buffers, tiling.threads(), work.width);
+KernelSource emit_kernel(const std::vector<Problem>& problems, const Target& target,
+                         std::vector<Buffer>& buffers) {
+  const auto& [first, tiling] = problems.front();
+  Target for_all = target;
+  for_all.force_wide_offsets = std::ranges::any_of(problems, [&](const Problem& each) {
+    return choose_index_dtype(each.work->segment, target, buffers) == DType::Int64;
+  });
+  Emitter emitter(first->segment, for_all, buffers, tiling.threads(), first->width);
   KernelBuilder& b = emitter.b;
   const Value config = b.variable("config", "static constexpr gemm::Config", word(config_of(tiling)));
   const Type skeleton = b.use(tiling.uses_wgmma() ? wgmma_gemm : mma_gemm, config.expression().text);
-  b.evaluate(word("static_assert")({infix(word(skeleton + "::shared_bytes"), "==", word(concat(tiling.shared_bytes())))}));
-  b.evaluate(word(skeleton + "::run")({ProblemWriter(emitter, work, tiling, buffers).run(config)}));
+  b.evaluate(word("static_assert")(
+      {infix(word(skeleton + "::shared_bytes"), "==", word(concat(tiling.shared_bytes())))}));
+  std::vector<Value> written;
+  Expr units;
+  for (const Problem& problem : problems) {
+    Emitter own(problem.work->segment, emitter, problem.work->width);
+    written.push_back(ProblemWriter(own, *problem.work, problem.tiling, buffers).run(config));
+    units += count_units(*problem.work, problem.tiling);
+  }
+  b.evaluate(word(skeleton + "::run")(written));
 
   // With wgmma, a block stays and takes one tile after another.
-  const Expr units = count_units(work, tiling);
-  const Expr clusters = tiling.uses_wgmma() ? min(units, target.device.multiprocessors / tiling.cluster) : units;
+  const Expr clusters =
+      tiling.uses_wgmma() ? min(units, target.device.multiprocessors / tiling.cluster) : units;
   KernelSource source = std::move(emitter).finish(
-      name_of(work, tiling), {.blocks = {clusters * tiling.cluster, 1, 1}, .cluster_blocks = tiling.cluster},
+      name_of(problems), {.blocks = {clusters * tiling.cluster, 1, 1}, .cluster_blocks = tiling.cluster},
       tiling.uses_wgmma() ? 1 : 2);
   source.grid.shared_bytes = tiling.shared_bytes();
   return source;

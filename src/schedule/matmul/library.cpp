@@ -1,6 +1,7 @@
 #include "schedule/matmul/library.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "schedule/access.h"
@@ -10,9 +11,13 @@
 namespace warpweld::matmul {
 namespace {
 
-// What cuBLASLt asks for on an H100. It needs room only to split K, so a small result gets less.
-constexpr double most_workspace_bytes = 32 << 20, least_workspace_bytes = 1 << 20;
-constexpr double workspace_bytes_per_result = 128;
+// cuBLASLt needs room only to split K, which it does if K is long and the result has few tiles.
+std::int64_t workspace_bytes_for(const Sizes& sizes) {
+  constexpr double most = 32 << 20, least = 1 << 20, least_depth_of_part = 512, most_results = 1 << 22;
+  const double results = sizes.batches * sizes.rows * sizes.columns;
+  const double parts = results > most_results ? 0 : std::floor(sizes.depth / least_depth_of_part);
+  return static_cast<std::int64_t>(std::min(least + (parts > 1 ? 4 * results * parts : 0), most));
+}
 
 struct Matrices {
   BufferId buffer;
@@ -33,11 +38,11 @@ std::optional<Matrices> as_matrices(const term::Factor& factor, const Side& batc
 // The store as a matrix whose lines are rows, if it is one.
 std::optional<Matrices> as_result(const Store& store, const Geometry& geometry, Facts& facts) {
   if (!is_strided(store.offset, facts)) return {};
-  const std::vector<Run> rows = runs_of(geometry.rows, store.offset), columns = runs_of(geometry.columns, store.offset);
-  if (rows.size() > 1 || columns.size() > 1 || (!columns.empty() && columns.front().stride != 1))
-    return {};
-  std::optional<Matrices> result =
-      as_matrices({store.buffer, store.offset, 1}, geometry.batch, geometry.rows, geometry.columns.extent(), facts);
+  const std::vector<Run> rows = runs_of(geometry.rows, store.offset),
+                         columns = runs_of(geometry.columns, store.offset);
+  if (rows.size() > 1 || columns.size() > 1 || (!columns.empty() && columns.front().stride != 1)) return {};
+  std::optional<Matrices> result = as_matrices({store.buffer, store.offset, 1}, geometry.batch, geometry.rows,
+                                               geometry.columns.extent(), facts);
   if (result && !result->storage.is_k_major) result->storage = {true, 1};  // One column of neighbours.
   return result;
 }
@@ -65,10 +70,11 @@ struct Call {
 
   double microseconds(bool result_is_aligned, const Target& target) const {
     Facts& facts = target.facts;
-    const bool is_aligned = result_is_aligned && is_fast(left, geometry.rows, facts) &&
-                            is_fast(right, geometry.columns, facts) &&
-                            facts.is_multiple(geometry.columns.extent(), vector_bytes / size_of(result_dtype));
-    return library_microseconds(sizes_of(geometry, product, facts), size_of(result_dtype), is_aligned, target.device);
+    const bool is_aligned =
+        result_is_aligned && is_fast(left, geometry.rows, facts) && is_fast(right, geometry.columns, facts) &&
+        facts.is_multiple(geometry.columns.extent(), vector_bytes / size_of(result_dtype));
+    return library_microseconds(sizes_of(geometry, product, facts), size_of(result_dtype), is_aligned,
+                                target.device);
   }
 };
 
@@ -82,23 +88,22 @@ std::optional<Call> as_call(const Segment& segment, TermId id, Facts& facts) {
   if (!left || !right) return {};
   const Expr column = geometry->columns.index_of(coordinates(segment.extents));
   const bool adds_bias = product.bias && on_host(product.bias->offset - column);
-  return Call{*geometry, product, *left, *right, adds_bias,
-              adds_bias || !product.bias ? segment[id].dtype : DType::Float32};
+  return Call{*geometry, product,   *left,
+              *right,    adds_bias, adds_bias || !product.bias ? segment[id].dtype : DType::Float32};
 }
 
 KernelSource lower(const Call& call, const Matrices& result, std::vector<Buffer>& buffers, Facts& facts) {
   const Geometry& geometry = call.geometry;
   const Expr results = geometry.batch.extent() * geometry.rows.extent() * geometry.columns.extent();
-  const Sizes sizes = sizes_of(geometry, call.product, facts);
-  const auto workspace_bytes = static_cast<std::int64_t>(std::clamp(
-      workspace_bytes_per_result * sizes.batches * sizes.rows * sizes.columns, least_workspace_bytes, most_workspace_bytes));
+  const std::int64_t workspace_bytes = workspace_bytes_for(sizes_of(geometry, call.product, facts));
 
   KernelSource source{.name = "cublaslt_matmul", .grid = {.blocks = {min(results, 1), 1, 1}}};
-  source.library = LibraryGemm{call.product.factor_dtype,    call.result_dtype,
-                               call.product.allows_tf32,     call.left.storage.is_k_major,
+  source.library = LibraryGemm{call.product.factor_dtype,     call.result_dtype,
+                               call.product.allows_tf32,      call.left.storage.is_k_major,
                                call.right.storage.is_k_major, call.adds_bias};
   const auto add_pointer = [&](BufferId buffer, const Expr& first, bool written) {
-    source.arguments.emplace_back(argument::Pointer{buffer, written, buffers[index_of(buffer)].phase - first});
+    source.arguments.emplace_back(
+        argument::Pointer{buffer, written, buffers[index_of(buffer)].phase - first});
   };
   const auto add_integers = [&](const std::vector<Expr>& values) {
     for (const Expr& value : values) source.arguments.emplace_back(argument::Integer{value, DType::Int64});
@@ -114,16 +119,18 @@ KernelSource lower(const Call& call, const Matrices& result, std::vector<Buffer>
   } else {
     add_integers({0});
   }
-  add_integers({geometry.batch.extent(), geometry.rows.extent(), geometry.columns.extent(), call.product.depth});
+  add_integers(
+      {geometry.batch.extent(), geometry.rows.extent(), geometry.columns.extent(), call.product.depth});
   add_pointer(add_workspace(buffers, DType::UInt8, workspace_bytes), 0, true);
   add_integers({workspace_bytes});
   return source;
 }
 
 Plan direct_plan(const Call& call, const Matrices& result, const Target& target) {
-  return {"library", "cuBLASLt",
-          [=](std::vector<Buffer>& buffers) { return std::vector{lower(call, result, buffers, target.facts)}; },
-          false, call.microseconds(starts_lines_aligned(result, call.result_dtype, target.facts), target)};
+  return {
+      "library", "cuBLASLt",
+      [=](std::vector<Buffer>& buffers) { return std::vector{lower(call, result, buffers, target.facts)}; },
+      false, call.microseconds(starts_lines_aligned(result, call.result_dtype, target.facts), target)};
 }
 
 using Calls = std::map<TermId, Call>;
@@ -132,16 +139,20 @@ using Calls = std::map<TermId, Call>;
 Segment follow_up(const Segment& segment, const Calls& calls, std::size_t first, const Facts& facts) {
   const auto load = [&](SegmentBuilder& builder, TermId id) {
     const auto call = calls.find(id);
-    const auto buffer = static_cast<BufferId>(first + static_cast<std::size_t>(std::distance(calls.begin(), call)));
-    return builder.add(term::Load{buffer, offset_in_workspace(call->second.geometry, coordinates(segment.extents))},
-                       call->second.result_dtype);
+    const auto buffer =
+        static_cast<BufferId>(first + static_cast<std::size_t>(std::distance(calls.begin(), call)));
+    return builder.add(
+        term::Load{buffer, offset_in_workspace(call->second.geometry, coordinates(segment.extents))},
+        call->second.result_dtype);
   };
   return with_sums(segment, load, facts);
 }
 
-std::optional<Plan> plan_with_follow_up(const SharedSegment& segment, const Calls& calls, const Target& target) {
+std::optional<Plan> plan_with_follow_up(const SharedSegment& segment, const Calls& calls,
+                                        const Target& target) {
   constexpr std::size_t unused_buffer = 1 << 30;
-  if (segment->reduces_or_scans() && schedule(follow_up(*segment, calls, unused_buffer, target.facts), target).plans.empty())
+  if (segment->reduces_or_scans() &&
+      schedule(follow_up(*segment, calls, unused_buffer, target.facts), target).plans.empty())
     return {};
   double microseconds = 0, bytes = access_bytes(*segment, target.facts);
   for (const auto& [id, call] : calls) {
@@ -153,11 +164,15 @@ std::optional<Plan> plan_with_follow_up(const SharedSegment& segment, const Call
 
   const auto lower_all = [=](std::vector<Buffer>& buffers) {
     const std::size_t first = buffers.size();
-    for (const auto& [id, call] : calls) add_workspace(buffers, call.result_dtype, workspace_elements(call.geometry));
+    for (const auto& [id, call] : calls)
+      add_workspace(buffers, call.result_dtype, workspace_elements(call.geometry));
     std::vector<KernelSource> kernels;
     for (const auto& [id, call] : calls) {
       const Expr pitch = padded(call.geometry.columns.extent());
-      const Matrices result{static_cast<BufferId>(first + kernels.size()), 0, call.geometry.rows.extent() * pitch, {true, pitch}};
+      const Matrices result{static_cast<BufferId>(first + kernels.size()),
+                            0,
+                            call.geometry.rows.extent() * pitch,
+                            {true, pitch}};
       kernels.push_back(lower(call, result, buffers, target.facts));
     }
     std::ranges::move(lower_follow_up(follow_up(*segment, calls, first, target.facts), target, buffers),

@@ -37,21 +37,24 @@ std::vector<Expr> aligned_strides(Shape shape) {
 std::vector<Expr> strides_for_result(const Shape& shape, const Target& target) {
   // The gaps would keep a reader from taking short rows as one.
   constexpr int shortest_padded_row = 64;
-  const bool is_padded = !target.facts.is_multiple(shape.back(), 8) && target.facts.at_least(shape.back(), shortest_padded_row);
+  const bool is_padded =
+      !target.facts.is_multiple(shape.back(), 8) && target.facts.at_least(shape.back(), shortest_padded_row);
   return is_padded ? aligned_strides(shape) : contiguous_strides(shape);
 }
 
-std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase, const Expr& reuse,
-                                                  const Target& target) {
+std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase,
+                                                  const Expr& reuse, const Target& target) {
   Facts& facts = target.facts;
   const std::size_t k = factor.shape.size() - 1;
   const std::optional<Storage> storage =
       storage_of(factor.shape[k - 1], factor.strides[k - 1], factor.shape[k], factor.strides[k], facts);
   const int unit = vector_bytes / size_of(factor.dtype);
   bool is_strided = storage.has_value();
-  bool is_aligned = is_strided && facts.is_multiple(factor.offset + phase, unit) && facts.is_multiple(storage->pitch, unit);
+  bool is_aligned =
+      is_strided && facts.is_multiple(factor.offset + phase, unit) && facts.is_multiple(storage->pitch, unit);
   if (k > 1 && factor.shape[0] != 1 && factor.strides[0] != 0) {
-    is_strided = is_strided && facts.at_least(factor.strides[0], factor.shape[storage->is_k_major ? k : k - 1]);
+    is_strided =
+        is_strided && facts.at_least(factor.strides[0], factor.shape[storage->is_k_major ? k : k - 1]);
     is_aligned = is_aligned && facts.is_multiple(factor.strides[0], unit);
   }
   if (is_strided && (is_aligned || !is_worth_aligning(factor, reuse, target))) return {};

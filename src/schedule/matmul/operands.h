@@ -10,10 +10,10 @@ namespace warpweld::matmul {
 // A batch of matrices as a factor: its last axis is K.
 Placement with_k_last(Placement right_factor);
 
-// The strides of the copy that a factor needs, if it needs one. `phase` is its buffer's, and `reuse` is how many
-// results each of its elements contributes to.
-std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase, const Expr& reuse,
-                                                  const Target& target);
+// The strides of the copy that a factor needs, if it needs one. `phase` is its buffer's, and `reuse` is how
+// many results each of its elements contributes to.
+std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase,
+                                                  const Expr& reuse, const Target& target);
 
 // For a result that only kernels see.
 std::vector<Expr> strides_for_result(const Shape& shape, const Target& target);

@@ -12,7 +12,8 @@ namespace {
 
 constexpr std::size_t most_tilings = 6;
 
-std::optional<Cut> cut(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers, const Facts& facts) {
+std::optional<Cut> cut(const Work& work, const Tiling& tiling, std::vector<Buffer>& buffers,
+                       const Facts& facts) {
   if (tiling.splits > 1) return cut_at_splits(work, tiling.splits, buffers, facts);
   if (work.reduction != Reduction::None) return cut_at_reduction(work, tiling, buffers, facts);
   return {};
@@ -21,8 +22,9 @@ std::optional<Cut> cut(const Work& work, const Tiling& tiling, std::vector<Buffe
 std::vector<KernelSource> lower(const Work& work, const Tiling& tiling, const Target& target,
                                 std::vector<Buffer>& buffers) {
   const std::optional<Cut> parts = cut(work, tiling, buffers, target.facts);
-  std::vector kernels{emit_kernel(parts ? parts->gemm : work, tiling, target, buffers)};
-  if (parts) std::ranges::move(lower_follow_up(parts->follow_up, target, buffers), std::back_inserter(kernels));
+  std::vector kernels{emit_kernel({{parts ? &parts->gemm : &work, tiling}}, target, buffers)};
+  if (parts)
+    std::ranges::move(lower_follow_up(parts->follow_up, target, buffers), std::back_inserter(kernels));
   return kernels;
 }
 
@@ -35,7 +37,8 @@ bool can_be_finished(const Work& work, const Tiling& tiling, const Target& targe
 
 std::vector<Plan> generated_plans(const std::shared_ptr<const Work>& work, const Target& target) {
   std::vector<std::pair<double, Tiling>> ranked;
-  for (const Tiling& tiling : list_tilings(*work, target)) ranked.emplace_back(gemm_microseconds(*work, tiling, target), tiling);
+  for (const Tiling& tiling : list_tilings(*work, target))
+    ranked.emplace_back(gemm_microseconds({{work.get(), tiling}}, target), tiling);
   std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiling>::first);
 
   std::vector<Plan> plans;
@@ -45,9 +48,10 @@ std::vector<Plan> generated_plans(const std::shared_ptr<const Work>& work, const
     const bool is_wanted = plans.size() < most_tilings || (!has_mma_sync && !tiling.uses_wgmma());
     if (!is_wanted || !can_be_finished(*work, tiling, target)) continue;
     has_mma_sync |= !tiling.uses_wgmma();
-    plans.push_back({"matmul", describe(tiling),
-                     [=, tiling = tiling](std::vector<Buffer>& buffers) { return lower(*work, tiling, target, buffers); },
-                     false, microseconds});
+    plans.push_back(
+        {"matmul", describe(tiling),
+         [=, tiling = tiling](std::vector<Buffer>& buffers) { return lower(*work, tiling, target, buffers); },
+         false, microseconds});
   }
   return plans;
 }
@@ -56,7 +60,8 @@ Verdict generate(const Segment& segment, const Target& target) {
   if (target.matmul == MatmulMode::Library) return Refusal{"the option 'matmul' is 'library'"};
   std::variant<Work, Refusal> found = find_work(segment, target.facts);
   if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
-  std::vector<Plan> plans = generated_plans(std::make_shared<const Work>(std::get<Work>(std::move(found))), target);
+  std::vector<Plan> plans =
+      generated_plans(std::make_shared<const Work>(std::get<Work>(std::move(found))), target);
   if (plans.empty()) return Refusal{"no tile of it fits a block"};
   return plans;
 }
@@ -77,8 +82,9 @@ Schedule schedule_matmul(const SharedSegment& segment, const Target& target) {
   if (std::optional<Plan> library = matmul::library_plan(segment, target)) {
     // `autotune` times the first few plans, so this one stands among them.
     const bool is_best = result.plans.empty() || library->microseconds <= result.plans.front().microseconds;
-    result.plans.insert(result.plans.begin() + (is_best ? 0 : std::min<std::ptrdiff_t>(3, std::ssize(result.plans))),
-                        *std::move(library));
+    result.plans.insert(
+        result.plans.begin() + (is_best ? 0 : std::min<std::ptrdiff_t>(3, std::ssize(result.plans))),
+        *std::move(library));
   }
   return result;
 }

@@ -50,18 +50,19 @@ bool fits_registers(const Work& work, const Tiling& tiling) {
 
 bool suits(const Work& work, const Tiling& tiling, const Target& target) {
   const int part_columns = tiling.columns / work.parts();
-  const bool has_wgmma = target.device.has_wgmma && std::ranges::all_of(work.passes, [&](const Pass& pass) {
-    return is_narrow_float(work.leader(pass).factor_dtype);
-  });
+  const bool has_wgmma = target.device.has_wgmma && !work.checks_indices &&
+                         std::ranges::all_of(work.passes, [&](const Pass& pass) {
+                           return is_narrow_float(work.leader(pass).factor_dtype);
+                         });
   const bool splits_panels = std::ranges::any_of(work.passes, [&](const Pass& pass) {
-    return !pass.right_is_k_major && (tiling.uses_wgmma() ? part_columns : tiling.columns) % panel_columns != 0;
+    return !pass.right_is_k_major &&
+           (tiling.uses_wgmma() ? part_columns : tiling.columns) % panel_columns != 0;
   });
   if ((tiling.uses_wgmma() && !has_wgmma) || part_columns % 32 != 0 || splits_panels) return false;
   if (tiling.cluster > (tiling.uses_wgmma() ? target.device.max_cluster_blocks : 1)) return false;
   if (tiling.skeleton == Deferred) {  // Each piece of the last tile needs a step of this one.
     const int pieces = part_columns / 32;
-    if (work.passes.size() > 1 || fewest_steps(work, target.facts) <= pieces)
-      return false;
+    if (work.passes.size() > 1 || fewest_steps(work, target.facts) <= pieces) return false;
   }
   return fits_registers(work, tiling);
 }
@@ -92,7 +93,8 @@ int useful_splits(const Work& work, const Tiling& tiling, const Target& target) 
   if (work.passes.size() > 1 || tiling.skeleton == Deferred) return 1;
   const std::int64_t places = target.device.multiprocessors / tiling.cluster;
   const auto units = static_cast<std::int64_t>(modelled_units(work, tiling, target.facts));
-  return clamped(fewest_steps(work, target.facts) / fewest_steps_in_split, 1, places / std::max<std::int64_t>(units, 1));
+  return clamped(fewest_steps(work, target.facts) / fewest_steps_in_split, 1,
+                 places / std::max<std::int64_t>(units, 1));
 }
 
 }  // namespace
@@ -103,7 +105,8 @@ int Tiling::shared_bytes() const {
 
 Expr count_units(const Work& work, const Tiling& tiling) {
   const Geometry& geometry = work.geometry;
-  return geometry.batch.extent() * tiling.splits * ceil_div(geometry.rows.extent(), tiling.rows * tiling.cluster) *
+  return geometry.batch.extent() * tiling.splits *
+         ceil_div(geometry.rows.extent(), tiling.rows * tiling.cluster) *
          ceil_div(geometry.columns.extent(), tiling.columns / work.parts());
 }
 
@@ -115,7 +118,8 @@ int box_columns(const Work& work, const Pass& pass, const Tiling& tiling) {
 std::vector<Tiling> list_tilings(const Work& work, const Target& target) {
   std::vector<Tiling> tilings;
   const auto consider = [&](Tiling tiling) {
-    const bool is_possible = suits(work, tiling, target) && lay_out_shared_memory(work, tiling, target.device);
+    const bool is_possible =
+        suits(work, tiling, target) && lay_out_shared_memory(work, tiling, target.device);
     if (is_possible) tilings.push_back(tiling);
     return is_possible;
   };

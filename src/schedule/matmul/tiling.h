@@ -28,6 +28,12 @@ struct Tiling {
   int band() const { return 2048 / (rows * cluster); }
 };
 
+// One of the GEMMs of a launch. Their tilings differ at most in the columns of a piece.
+struct Problem {
+  const Work* work;
+  Tiling tiling;
+};
+
 // All that the device can run, in no order.
 std::vector<Tiling> list_tilings(const Work& work, const Target& target);
 

@@ -17,7 +17,8 @@ constexpr std::int64_t largest_extent = std::numeric_limits<std::int32_t>::max()
 // Stores are quick along the columns, and only a shared left factor makes two products one pass.
 bool is_better_swapped(const Segment& segment, const std::vector<TermId>& products, const Geometry& geometry,
                        const Facts& facts) {
-  const term::Matmul &first = product_at(segment, products.front()), &last = product_at(segment, products.back());
+  const term::Matmul &first = product_at(segment, products.front()),
+                     &last = product_at(segment, products.back());
   if (first.left != last.left && first.right == last.right) return true;
   if (products.size() > 1 && first.left == last.left) return false;
   const Access store = largest_store(segment, facts);
@@ -52,9 +53,10 @@ void join_short_runs(Work& work, const std::vector<TermId>& products) {
 std::optional<bool> major_of(const term::Matmul& product, const term::Factor& factor, const Side& side,
                              const Side& batch, Facts& facts) {
   const std::optional<Storage> storage = storage_of(factor, side, product.depth, facts);
-  const std::size_t map_axes =
-      1 + std::max<std::size_t>(runs_of(side, factor.offset).size(), 1) + runs_of(batch, factor.offset).size();
-  if (!storage || map_axes > most_map_axes || !is_loadable(factor, side, *storage, product.factor_dtype, facts))
+  const std::size_t map_axes = 1 + std::max<std::size_t>(runs_of(side, factor.offset).size(), 1) +
+                               runs_of(batch, factor.offset).size();
+  if (!storage || map_axes > most_map_axes ||
+      !is_loadable(factor, side, *storage, product.factor_dtype, facts))
     return {};
   return storage->is_k_major;
 }
@@ -73,11 +75,13 @@ std::optional<Refusal> find_passes(Work& work, const std::vector<TermId>& produc
 
     const auto shared = std::ranges::find_if(work.passes, [&](const Pass& pass) {
       const term::Matmul& leader = work.leader(pass);
-      return leader.left == product.left && leader.depth == product.depth && pass.right_is_k_major == *right &&
+      return leader.left == product.left && leader.depth == product.depth &&
+             pass.right_is_k_major == *right &&
              work.segment[pass.products.front()].dtype == work.segment[id].dtype &&
              pass.products.size() < most_products;
     });
-    (shared != work.passes.end() ? *shared : work.passes.emplace_back(Pass{{}, *left, *right})).products.push_back(id);
+    (shared != work.passes.end() ? *shared : work.passes.emplace_back(Pass{{}, *left, *right}))
+        .products.push_back(id);
   }
   if (work.passes.size() > most_products || std::ssize(work.passes.back().products) != work.parts())
     return Refusal{"its products are too many for one tile"};
@@ -94,14 +98,24 @@ bool biases_fit(const Work& work, const std::vector<TermId>& products) {
   return !is_of_rows || (!axes.meets(work.geometry.columns.set()) && products.size() == 1);
 }
 
+// Whether the work at each point needs a term of this kind. What follows from reductions is not part of it.
+template <class Kind>
+bool epilogue_has(const Segment& segment) {
+  std::vector<TermId> roots;
+  for (const Store& store : segment.stores) {
+    if (store.domain == segment.all()) roots.push_back(store.value);
+  }
+  for (const TermId id : segment.find<term::Combine>()) roots.push_back(segment[id].operands.front());
+  return std::ranges::any_of(needed_for(segment, roots, {}),
+                             [&](TermId id) { return segment[id].as<Kind>() != nullptr; });
+}
+
 std::optional<Refusal> find_reduction(Work& work) {
   const Segment& segment = work.segment;
+  if (std::ranges::any_of(segment.stores,
+                          [](const Store& store) { return store.scatters || store.condition != 1; }))
+    return Refusal{"it scatters, or stores only some elements"};
   const std::vector<TermId> combines = segment.find<term::Combine>();
-  std::vector<TermId> whole;  // What is computed at every point.
-  for (const Store& store : segment.stores) {
-    if (store.scatters || store.condition != 1) return Refusal{"it scatters, or stores only some elements"};
-    if (store.domain == segment.all()) whole.push_back(store.value);
-  }
   if (combines.empty()) return {};
 
   const Axes along = segment.combine(combines.front()).along;
@@ -111,11 +125,8 @@ std::optional<Refusal> find_reduction(Work& work) {
       return Refusal{"it scans, or reduces along different axes"};
     if (traits(combine.reducer).state_values > 1 && combine.reducer != Reducer::MaxAndSumExp)
       return Refusal{concat("tiles cannot join their ", traits(combine.reducer).name)};
-    whole.push_back(segment[id].operands.front());
   }
-  for (const TermId id : needed_for(segment, whole, {})) {
-    if (segment[id].as<term::Combine>() != nullptr) return Refusal{"the result of a reduction is used again"};
-  }
+  if (epilogue_has<term::Combine>(segment)) return Refusal{"the result of a reduction is used again"};
   const Axes rows = work.geometry.rows.set(), columns = work.geometry.columns.set();
   if (along.covers(columns)) {
     work.reduction = Reduction::OfRows;
@@ -136,20 +147,21 @@ int choose_width(const Work& work, Facts& facts) {
   const int width = size_of(store.dtype) > 2 ? 4 : 8;
   if (work.reduction != Reduction::None) return width;
   Side innermost = {{columns.axes.back()}, {columns.extents.back()}};
-  const bool is_vectorised =
-      stride_of(store.offset, Role::Axis, columns.axes.back()) == 1 &&
-      is_aligned(at_start_of(innermost.set(), store.offset), width, facts) &&
-      (columns.axes.size() == 1 || facts.is_multiple(innermost.extent(), width));
+  const bool is_vectorised = stride_of(store.offset, Role::Axis, columns.axes.back()) == 1 &&
+                             is_aligned(at_start_of(innermost.set(), store.offset), width, facts) &&
+                             (columns.axes.size() == 1 || facts.is_multiple(innermost.extent(), width));
   return is_vectorised ? width : 1;
 }
 
 }  // namespace
 
 bool Work::has_bias(const Pass& pass) const {
-  return std::ranges::any_of(pass.products, [&](TermId id) { return product_at(segment, id).bias.has_value(); });
+  return std::ranges::any_of(pass.products,
+                             [&](TermId id) { return product_at(segment, id).bias.has_value(); });
 }
 
-bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype, Facts& facts) {
+bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype,
+                 Facts& facts) {
   const int unit = vector_bytes / size_of(dtype);
   const Expr line_start = storage.is_k_major ? factor.offset : at_start_of(side.set(), factor.offset);
   return facts.is_multiple(storage.pitch, unit) && is_aligned(line_start, unit, facts);
@@ -172,6 +184,7 @@ std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts) {
   if (!biases_fit(work, products)) return Refusal{"its biases run along both rows and columns"};
   if (std::optional<Refusal> refusal = find_reduction(work)) return *std::move(refusal);
   work.width = choose_width(work, facts);
+  work.checks_indices = epilogue_has<term::Checked>(segment);
   return work;
 }
 

@@ -25,8 +25,9 @@ struct Work {
   Geometry geometry;
   std::vector<Pass> passes;  // One or two, with as many products each.
   Reduction reduction = Reduction::None;
-  int short_run = 0;  // If the columns are several runs, a length that divides each.
-  int width = 1;  // Of the epilogue's vectors.
+  int short_run = 0;            // If the columns are several runs, a length that divides each.
+  int width = 1;                // Of the epilogue's vectors.
+  bool checks_indices = false;  // The call that reports a bad one makes ptxas serialise all wgmma.
 
   int parts() const { return static_cast<int>(passes.front().products.size()); }
   const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
@@ -40,6 +41,7 @@ struct Work {
 std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts);
 
 // Whether TMA and cp.async can load it: each of its lines starts on a 16-byte boundary.
-bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype, Facts& facts);
+bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype,
+                 Facts& facts);
 
 }  // namespace warpweld::matmul
