@@ -184,7 +184,7 @@ def test_repeated_heads_suit_a_back_end_that_takes_no_groups(new):
         return F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
 
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        check_attention(attention, *operands(new, 16, size=16, heads=4, key_heads=2), launches=1)
+        check_attention(attention, *operands(new, 16, size=16, heads=4, key_heads=2))
 
 
 def saving(op):

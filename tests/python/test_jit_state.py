@@ -546,15 +546,35 @@ def test_jit_does_what_eager_does(new, program):
     assert program in EITHER or bool(notices) == (program in IN_PIECES), notices
 
 
+def test_every_factory_takes_the_default_device(new):
+    table = functools.lru_cache(lambda n: torch.arange(n).float())
+
+    def made(x):
+        return (
+            x + 1,
+            torch.arange(3),
+            torch.randn(2),
+            torch.tensor([1]),
+            torch.eye(2),
+            torch.linspace(0, 1, 3),
+        )
+
+    x = new.normal(3)
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", warpweld.Notice)
+        results = *warpweld.jit(made)(x)[1:], warpweld.jit(lambda x: (x + 1, table(len(x))))(x)[1]
+    assert {result.device.type for result in results} == {"meta"}
+
+
 def test_an_lstm_can_be_trained(new):
     def gradients(wrap):
         torch.manual_seed(0)
         lstm = nn.LSTM(3, 4).to(new.device, F64)
-        wrap(lambda x: F.silu(lstm(x)[0]))(x).sum().backward()
+        wrap(lambda x: F.silu(lstm(x * 2)[0]))(x).sum().backward()
         return [each.grad for each in lstm.parameters()]
 
     x = new.normal(2, 2, 3, dtype=F64)
-    with counted(fallbacks=None):
+    with counted(fallbacks=None), pytest.warns(warpweld.Notice, match="cannot make one graph"):
         torch.testing.assert_close(gradients(warpweld.jit), gradients(lambda fn: fn))
 
 

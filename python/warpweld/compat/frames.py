@@ -25,7 +25,7 @@ _MOST_VERSIONS = 64  # Of one piece. Each call tries their guards in turn.
 _MOST_FAILURES = 2
 
 _SETTINGS = {
-    "allow_rnn": True,
+    "allow_rnn": True,  # Or Dynamo would give up all of a frame that holds one.
     "assume_static_by_default": True,
     "automatic_dynamic_local_pgo": False,
     "disable": False,

@@ -17,13 +17,17 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._dynamo.variables.torch_function import can_dispatch_torch_function
 from torch.utils import _pytree as pytree
+from torch.utils._device import _device_constructors
 
 # Dynamo would make tensors of NumPy's scalars, and those promote otherwise.
 SETTINGS = {"trace_numpy": False}
 
 _NUMPY_SCALARS = (numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64)
 _TAKE_NUMPYS_DTYPE = (torch.tensor, torch.as_tensor, torch.asarray)
+_RECURRENT_LAYERS = (torch.lstm, torch.gru, torch.rnn_relu, torch.rnn_tanh)
 _MOST_GROWTH = 2
 
 
@@ -49,6 +53,7 @@ def wrappers(lengths: Lengths) -> list[tuple[type, str, Callable[..., Any]]]:
         (ConstantVariable, "__init__", _init_constant),
         (SubgraphTracer, "create_proxy", _record_call),
         (WrapperUserFunctionVariable, "call_function", _call_cached),
+        (TorchInGraphFunctionVariable, "torch_function_override_enabled", _meets_modes),
     ]
 
 
@@ -120,6 +125,10 @@ def _init_constant(stock: Any, self: Any, value: Any = None, **named: Any) -> No
 
 def _record_call(stock: Any, self: Any, kind: str, target: Any, *operands: Any, **named: Any) -> Any:
     """A graph holds Python's numbers. Few operators make a difference between those and NumPy's."""
+    if (
+        target in _RECURRENT_LAYERS
+    ):  # Traced, each step would be kernels of its own, where eager calls cuDNN once.
+        _break_graph("It calls a recurrent layer")
     if any(type(each) in _NUMPY_SCALARS for each in pytree.tree_leaves((operands, named))):
         if target in _TAKE_NUMPYS_DTYPE:
             _break_graph("A tensor is made of NumPy's scalars")
@@ -132,4 +141,12 @@ def _call_cached(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     wrapper = self.wrapper_obj
     if not hasattr(wrapper, "cache_info") or str(wrapper.__module__).partition(".")[0] == "torch":
         return stock(self, tx, args, kwargs)
+    if tx.symbolic_torch_function_state.in_torch_function_mode():  # Dynamo has lifted it for now.
+        _break_graph("An lru_cache is called under a default device")
     return _folded(wrapper, [*self.self_args(), *args], kwargs, "An lru_cache holds more than constants")
+
+
+def _meets_modes(stock: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo would give the default device to `zeros` and a few more, but not to `arange` or `randn`."""
+    is_factory = self.get_function() in _device_constructors()
+    return can_dispatch_torch_function(tx, args, kwargs) if is_factory else stock(self, tx, args, kwargs)
