@@ -18,7 +18,7 @@ enum class ScalarOp : std::uint8_t {
   Sqrt, Rsqrt, Pow, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Hypot,
   Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh,
   Erf, Erfc, Erfcx, Erfinv, Lgamma, RandomWord, ToE4M3, ToE5M2, FromE4M3, FromE5M2, SameBits,
-  FastDiv, FastExp, FastOnePlusErf, FastOnePlusTanh, FastOneOverOnePlusExp,
+  FastDiv, FastExp, FastOnePlusErf, FastOnePlusTanh, FastOneOverOnePlusExp, FastGelu, FastGeluSlope,
 };
 // clang-format on
 
@@ -120,6 +120,9 @@ inline constexpr ScalarOpTraits scalar_op_table[] = {
     {ScalarOp::FastOnePlusErf,  "fast_one_plus_erf",  1, Signature::Float,     12, true},
     {ScalarOp::FastOnePlusTanh, "fast_one_plus_tanh", 1, Signature::Float,      5, true},
     {ScalarOp::FastOneOverOnePlusExp, "fast_one_over_one_plus_exp", 1, Signature::Float, 4, true},
+    // Likewise, but by the lowerings of GELU, whose results are rounded at once.
+    {ScalarOp::FastGelu,        "fast_gelu",          1, Signature::Float,     10, true},
+    {ScalarOp::FastGeluSlope,   "fast_gelu_slope",    1, Signature::Float,     13, true},
 };
 // clang-format on
 static_assert(rows_follow_enum_order(scalar_op_table, &ScalarOpTraits::op));

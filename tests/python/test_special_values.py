@@ -179,3 +179,17 @@ def test_a_quotient_that_cancels_under_a_root_is_exact(new):
     check(fn, x, x.clone(), exact=True)
     # The emulator's approximate division is exact, so there only the source can tell.
     assert "fast_div" not in kernels_of(fn, x, x.clone())[0].source
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name_of)
+def test_gelu_and_its_slope_are_within_one_step_at_every_16_bit_value(new, dtype):
+    def fn(x):
+        return F.gelu(x), torch.ops.aten.gelu_backward(torch.ones_like(x), x)
+
+    x = torch.arange(1 << 16, device=new.device).to(torch.int16).view(dtype)
+    with counted():
+        got = compile(fn)(x)
+    for actual, exact in zip(got, fn(x.double()), strict=True):
+        step = torch.finfo(dtype).eps
+        torch.testing.assert_close(actual.double(), exact, rtol=step, atol=1e-6, equal_nan=True)
+        assert (actual != exact.to(dtype))[x.abs() < 4].sum() < 1 << (5 if dtype == BF16 else 9)

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from warpweld._core import ScalarOp
 from warpweld.lowering.table import Operation, aten, formula, lowers_cheaply
 from warpweld.lowering.value import Operand, Value, apply, fma, where
@@ -73,13 +75,19 @@ def _gelu_gate(x: Value, approximate: str) -> Value:
     return 1 + apply(ScalarOp.erf, x * math.sqrt(0.5))
 
 
-@formula(aten.gelu)
-def gelu(x: Value, approximate: str = "none") -> Value:
+@lowers_cheaply(aten.gelu)
+def gelu(op: Operation, x: Value, approximate: str = "none") -> Value:
+    x = op.precise(x)
+    if approximate == "none" and op.dtype == torch.bfloat16:
+        return apply(ScalarOp.fast_gelu, x)
     return x * 0.5 * _gelu_gate(x, approximate)
 
 
-@formula(aten.gelu_backward)
-def gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
+@lowers_cheaply(aten.gelu_backward)
+def gelu_backward(op: Operation, grad: Value, x: Value, approximate: str = "none") -> Value:
+    grad, x = op.precise(grad), op.precise(x)
+    if approximate == "none" and op.dtype.itemsize == 2:
+        return grad * apply(ScalarOp.fast_gelu_slope, x)
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         inner_slope = fma(x * x, 1.5 * _GELU_CUBIC * _GELU_SCALE, x.graph.value(0.5 * _GELU_SCALE, x.dtype))
