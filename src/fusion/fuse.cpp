@@ -15,14 +15,15 @@ namespace {
 // Each user of a buffer is tried with this many of the next, which keeps the work linear.
 constexpr std::size_t neighbours_tried = 6;
 
-constexpr double least_gain_microseconds = 0.1;
+// A fused GEMM that is expected to lose by less is still made, and timed against cuBLASLt and a kernel.
+constexpr double doubt_when_tuned = 1.25;
 
 class Fuser {
  public:
   Fuser(Tasks tasks, const Target& target)
       : tasks_(std::move(tasks)),
         facts_(target.facts),
-        target_{target.device, facts_, target.force_wide_offsets, target.matmul},
+        target_{target.device, facts_, target.force_wide_offsets, target.matmul, target.is_tuned},
         readers_(tasks_.buffers.size()),
         versions_(tasks_.list.size()) {
     for (int i = 0; i < std::ssize(tasks_.list); ++i) {
@@ -66,16 +67,18 @@ class Fuser {
   // Any other merge pays if a scheduler takes it. One with a GEMM may cost that its place in cuBLASLt.
   bool pays(const Segment& merged, const Segment& first, const Segment& second) const {
     const Schedule found = schedule(merged, target_);
-    if (found.plans.empty() || !merged.multiplies()) return !found.plans.empty();
-    if (target_.matmul == MatmulMode::Generated && found.plans.front().scheduler != "matmul") return false;
+    if (!merged.multiplies()) return !found.plans.empty();
+    const auto generated = std::ranges::find(found.plans, "matmul", &Plan::scheduler);
+    if (generated == found.plans.end()) return false;
+    if (target_.matmul == MatmulMode::Generated) return true;
     const auto microseconds = [&](const Segment& segment) {
       if (!segment.multiplies())
         return matmul::pass_microseconds(matmul::access_bytes(segment, target_.facts), target_.device);
       const Schedule own = schedule(segment, target_);
       return own.plans.empty() ? HUGE_VAL : own.plans.front().microseconds;
     };
-    return found.plans.front().microseconds + least_gain_microseconds <
-           microseconds(first) + microseconds(second);
+    return generated->microseconds <
+           (microseconds(first) + microseconds(second)) * (target_.is_tuned ? doubt_when_tuned : 1);
   }
 
   std::vector<Candidate> find_candidates() {

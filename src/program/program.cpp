@@ -85,7 +85,7 @@ struct Program::State {
     std::optional<CompilerFault> fault = fault_of([&] {
       Facts facts(hints);
       Device planned = device;
-      const Target target = {planned, facts, options.force_wide_offsets, matmul};
+      const Target target = {planned, facts, options.force_wide_offsets, matmul, options.autotune};
       Partition steps = partition(graph, target);
       facts.move_to(key);
       planned = usable_part(device);

@@ -21,6 +21,7 @@ struct Target {
   Facts& facts;
   bool force_wide_offsets = false;  // For tests, which cannot afford tensors that need them.
   MatmulMode matmul = MatmulMode::Auto;
+  bool is_tuned = false;        // Each step's first few plans will be timed.
   bool is_one_of_many = false;  // The launch is shared with other lengths, so one plan should suit many.
 };
 

@@ -218,7 +218,7 @@ def test_a_reduction_is_joined_from_tiles_and_stores_no_product(new, reduce):
     def fn(x, w):
         return reduce(F.linear(x, w) - 9)
 
-    gemm, *_ = kernels = check_generated(fn, small(new, 150, 40), small(new, 520, 40), tolerance=1e-6)
+    gemm, *_ = kernels = check_generated(fn, small(new, 150, 96), small(new, 520, 96), tolerance=1e-6)
     assert len({kernel.step for kernel in kernels}) == 1
     assert gemm.bytes_moved < 2 * 150 * 520 * (2 if reduce is REDUCTIONS["bias_gradient"] else 1)
 
@@ -327,6 +327,23 @@ def test_by_default_a_bare_product_stays_with_the_library_and_an_epilogue_is_fus
     assert not report.kernels
     assert [call.op for call in report.library_calls] == ["aten.addmm.default"]
     assert schedulers(warpweld.explain(products.linear_gelu, x, w, bias).kernels) == ["matmul"]
+
+
+@pytest.mark.gpu
+def test_autotune_times_generated_kernels_and_the_library(new):
+    def fn(x, w, bias):
+        return F.linear(x, w, bias).relu()
+
+    args = small(new, 512, 64), small(new, 512, 64), small(new, 512)
+    check(fn, *args, compiled=compile(fn, autotune=True), tolerance=0)
+
+
+@pytest.mark.host
+def test_autotune_is_given_both_ways_where_the_model_prefers_the_library():
+    args = meta(4096, 5120), meta(1280, 5120), meta(1280)
+    assert schedulers(warpweld.explain(products.linear_gelu, *args).kernels) == ["pointwise"]
+    (kernel,) = warpweld.explain(products.linear_gelu, *args, options={"autotune": True}).kernels
+    assert kernel.plans[0] == "cuBLASLt, then a kernel" and "stages" in kernel.plans[1]
 
 
 @pytest.mark.host

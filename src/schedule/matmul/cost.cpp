@@ -8,25 +8,37 @@
 namespace warpweld::matmul {
 namespace {
 
-// Of one multiprocessor, in a cycle.
+// These are fitted to `benchmarks.measure product_shapes --plans 6`. First, of one multiprocessor, in a
+// cycle.
 constexpr double multiplications = 2048;  // Of 16-bit floats.
-constexpr double memory_bytes = 13.5;
-constexpr double l2_bytes = 42;
+constexpr double memory_bytes = 16.5;
+constexpr double l2_bytes = 60;
 constexpr double shared_bytes = 128;
-constexpr double instructions_beside_wgmma = 0.33 * 128,
-                 instructions_alone = 0.7 * 128;  // Of one thread each.
+constexpr double instructions_beside_wgmma = 25, instructions_alone = 100;  // Of one thread each.
 
-constexpr double cycles_per_microsecond = 1570;  // Under load, when power sets the clock.
+constexpr double cycles_per_microsecond = 1950;
 constexpr double launch_microseconds = 2;
-constexpr double fill_cycles = 2500;     // Until a block's first stage has arrived.
-constexpr double cluster_cycles = 2000;  // For its blocks to meet, at the start and at the end.
-constexpr double rounding_cycles = 300;  // From a tile's last product to the next one's first.
+constexpr double fill_cycles = 5300;     // Until a block's first stage has arrived.
+constexpr double cluster_cycles = 1700;  // For its blocks to meet, at the start and at the end.
+constexpr double rounding_cycles = 120;  // From a tile's last product to the next one's first.
+
+constexpr int cache_line_bytes = 128;
+constexpr double straddling_loads = 2.4;     // The cost of lines of an operand that start inside cache lines.
+constexpr double narrow_stores = 1.5;        // That of pieces that fill half of one.
+constexpr double multicast_loads = 0.65;     // That of an operand that two blocks share.
+constexpr double lone_slab_products = 1.12;  // That of products while only one accumulator is in flight.
 
 constexpr std::int64_t largest_class = 1 << 16;  // Larger dynamic sizes need no variants of their own.
 
 // Shares of the tensor cores' speed. We have not timed mma.sync beside cuBLAS on other GPUs, and on some it
 // is far behind, so it is rated low enough to fuse only where memory traffic dominates.
-constexpr double mma_sync_share = 0.25, unaligned_library_share = 0.1, library_share = 1;
+constexpr double mma_sync_share = 0.25, unaligned_library_share = 0.12, library_share = 0.77;
+
+constexpr double library_fill_cycles = 7500, library_memory_share = 0.82, pass_memory_share = 0.72;
+constexpr double benefit_of_doubt = 0.9;  // For cuBLASLt. The model errs by about so much.
+
+// Of two kinds of work at once. Neither hides the other wholly.
+double overlapped(double cycles, double other_cycles) { return std::hypot(cycles, other_cycles); }
 
 double memory_cycles(double bytes, const Device& device) {
   return bytes / memory_bytes / device.multiprocessors;
@@ -60,7 +72,7 @@ double epilogue_instructions(const Work& work, Facts& facts) {
     } else if (const auto* elementwise = term.as<term::Elementwise>()) {
       count += traits(elementwise->op).cost;
     } else if (const auto* product = term.as<term::Matmul>()) {
-      count += 2 + 2.0 / work.width + (product->bias ? 2 : 0);
+      count += 4 + 2.0 / work.width + (product->bias ? 1 : 0);
     } else if (term.as<term::Load>() == nullptr) {
       count += 1;
     }
@@ -69,35 +81,37 @@ double epilogue_instructions(const Work& work, Facts& facts) {
   return count;
 }
 
-// The slowest of the tensor cores, shared memory and L2 sets the pace.
-double step_cycles(const Tiling& tiling) {
+double load_cost(const term::Matmul& product, const term::Factor& factor, const Side& side, Facts& facts) {
+  const Expr pitch = storage_of(factor, side, product.depth, facts).value().pitch;
+  return pitch.as_constant().value_or(0) * size_of(product.factor_dtype) % cache_line_bytes == 0
+             ? 1
+             : straddling_loads;
+}
+
+// The tensor cores, or the shared memory that feeds them, work beside L2.
+double step_cycles(const Work& work, const Pass& pass, const Tiling& tiling, Facts& facts) {
   const double products = 64.0 * tiling.rows * tiling.columns / multiplications;
-  if (!tiling.uses_wgmma()) return std::max(products / mma_sync_share, 4 * tiling.stage_bytes() / l2_bytes);
+  if (!tiling.uses_wgmma()) return std::max(products / mma_sync_share, 6 * tiling.stage_bytes() / l2_bytes);
   const double read = tiling.rows / 64.0 * (64 + tiling.columns) * Work::step_bytes;
-  const double loaded =
-      (tiling.rows + static_cast<double>(tiling.columns) / tiling.cluster) * Work::step_bytes;
+  const term::Matmul& product = work.leader(pass);
+  const double loaded = tiling.rows * load_cost(product, product.left, work.geometry.rows, facts) +
+                        tiling.columns * load_cost(product, product.right, work.geometry.columns, facts) *
+                            (tiling.cluster > 1 ? multicast_loads : 1);
   const double stall = tiling.stages < 4 ? 1.1 : 1;
-  return stall * std::max({products, read / shared_bytes, loaded / l2_bytes});
+  return stall *
+         overlapped(std::max(products, read / shared_bytes) * (tiling.rows == 64 ? lone_slab_products : 1),
+                    loaded * Work::step_bytes / l2_bytes);
 }
 
-// That the tensor cores wait for an epilogue of so many instructions, between two tiles of so many steps.
-double exposed_cycles(const Tiling& tiling, double instructions, double steps) {
-  const double hiding_steps = tiling.skeleton == Skeleton::PingPong   ? steps
-                              : tiling.skeleton == Skeleton::Deferred ? tiling.columns / tiling.piece_columns
-                                                                      : 0;
-  const double hidden = instructions_beside_wgmma * hiding_steps * step_cycles(tiling);
-  return std::max(instructions - hidden, 0.0) / instructions_alone +
-         (tiling.skeleton == Skeleton::PingPong ? 0 : rounding_cycles);
-}
-
-// Neither hides the other wholly, which also ranks the tilings of a product that waits for memory.
-double overlapped(double compute, double memory) {
-  return std::max(compute, memory) + 0.1 * std::min(compute, memory);
-}
-
-// What one problem asks of the GPU. Steps and instructions are those of a tile.
+// What one problem asks of the GPU. Cycles and instructions are those of a tile.
 struct Demand {
-  double units, steps, instructions, bytes, follow_up_bytes;
+  double units, main_cycles, hiding_cycles, instructions, bytes, follow_up_bytes;
+
+  // That the tensor cores wait for the epilogue, between two tiles.
+  double exposed_cycles(const Tiling& tiling) const {
+    return std::max(instructions - instructions_beside_wgmma * hiding_cycles, 0.0) / instructions_alone +
+           (tiling.skeleton == Skeleton::PingPong ? 0 : rounding_cycles);
+  }
 };
 
 Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
@@ -105,9 +119,15 @@ Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
   Demand demand{.units = modelled_units(work, tiling, facts)};
   for (const Pass& pass : work.passes) {
     const Sizes own = sizes_of(work.geometry, work.leader(pass), facts);
-    demand.steps += std::ceil(own.depth / work.step_depth(pass) / tiling.splits);
+    demand.main_cycles +=
+        step_cycles(work, pass, tiling, facts) * std::ceil(own.depth / work.step_depth(pass) / tiling.splits);
     demand.bytes += factor_bytes(own, work.parts());
   }
+  if (tiling.skeleton == Skeleton::PingPong) demand.hiding_cycles = demand.main_cycles;
+  if (tiling.skeleton == Skeleton::Deferred)
+    demand.hiding_cycles =
+        step_cycles(work, work.passes.front(), tiling, facts) * tiling.columns / tiling.piece_columns;
+
   const Sizes sizes = sizes_of(work.geometry, work.leader(work.passes.front()), facts);
   const bool is_split = tiling.splits > 1;
   const double part_columns = static_cast<double>(tiling.columns) / work.parts();
@@ -119,7 +139,9 @@ Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
                                : work.reduction == Reduction::OfColumns ? points / 4
                                : work.reduction == Reduction::OfRows    ? 8 * points / part_columns
                                                                         : 0;
-  demand.bytes += partial_bytes + (is_split ? 0 : own_bytes);
+  const bool is_narrow = tiling.piece_columns * vector_bytes / work.width < cache_line_bytes;
+  demand.bytes +=
+      partial_bytes + (is_split ? 0 : own_bytes * (is_narrow && work.width > 1 ? narrow_stores : 1));
   demand.follow_up_bytes = partial_bytes + (is_split ? own_bytes : 0);
   return demand;
 }
@@ -162,9 +184,9 @@ double gemm_microseconds(const std::vector<Problem>& problems, const Target& tar
   for (const Problem& problem : problems) {
     const Demand demand = demand_of(*problem.work, problem.tiling, target);
     units += demand.units;
-    main += demand.units * demand.steps * step_cycles(tiling);
-    exposed += demand.units * exposed_cycles(problem.tiling, demand.instructions, demand.steps);
-    last_epilogue = demand.instructions / instructions_alone * (tiling.shares_tile() ? 1 : 1.5);
+    main += demand.units * demand.main_cycles;
+    exposed += demand.units * demand.exposed_cycles(tiling);
+    last_epilogue = demand.instructions / instructions_alone * (tiling.shares_tile() ? 1 : 1.25);
     bytes += demand.bytes;
     follow_up += demand.follow_up_bytes == 0 ? 0 : pass_microseconds(demand.follow_up_bytes, target.device);
   }
@@ -176,16 +198,21 @@ double gemm_microseconds(const std::vector<Problem>& problems, const Target& tar
 }
 
 double library_microseconds(const Sizes& sizes, int result_bytes, bool is_aligned, const Device& device) {
-  const double speed = multiplications * 2 / sizes.element_bytes * device.multiprocessors *
-                       (is_aligned ? library_share : unaligned_library_share);
-  const double compute = sizes.multiplications() / speed;
-  const double memory = memory_cycles(
-      factor_bytes(sizes, 1) + sizes.batches * sizes.rows * sizes.columns * result_bytes, device);
-  return launch_microseconds + (fill_cycles + overlapped(compute, memory)) / cycles_per_microsecond;
+  // The slow kernels have large tiles, and do not split K.
+  constexpr double tile = 128;
+  const double waves = std::ceil(sizes.batches * std::ceil(sizes.rows / tile) *
+                                 std::ceil(sizes.columns / tile) / device.multiprocessors);
+  const double work = is_aligned ? sizes.multiplications() / device.multiprocessors / library_share
+                                 : waves * tile * tile * sizes.depth / unaligned_library_share;
+  const double compute = work * sizes.element_bytes / 2 / multiplications;
+  const double bytes = factor_bytes(sizes, 1) + sizes.batches * sizes.rows * sizes.columns * result_bytes;
+  const double cycles =
+      library_fill_cycles + overlapped(compute, memory_cycles(bytes, device) / library_memory_share);
+  return benefit_of_doubt * (launch_microseconds + cycles / cycles_per_microsecond);
 }
 
 double pass_microseconds(double bytes, const Device& device) {
-  return launch_microseconds + memory_cycles(bytes, device) / cycles_per_microsecond;
+  return launch_microseconds + memory_cycles(bytes, device) / pass_memory_share / cycles_per_microsecond;
 }
 
 }  // namespace warpweld::matmul

@@ -1,6 +1,7 @@
 #include "schedule/matmul/epilogue.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernel/device_names.h"
 #include "schedule/access.h"
@@ -79,16 +80,23 @@ class EpilogueWriter {
     thread_row_ = b_.define("thread_row", steps_go_across_ ? thread % piece_rows : thread / threads_across_);
     thread_column_ =
         b_.define("thread_column", steps_go_across_ ? thread / piece_rows : thread % threads_across_);
-    vector_ = b_.define("vector", piece_column_ * vectors_across_ + thread_column_);
+    vector_ = piece_column_ * vectors_across_ + thread_column_;
   }
 
   Expr row_step() const { return steps_go_across_ ? 0 : step_; }
   Expr row_in_piece() const { return row_step() * (warp_size / threads_across_) + thread_row_; }
   Expr vectors_skipped() const { return steps_go_across_ ? step_ * threads_across_ : 0; }
 
+  // Asked of a whole piece where possible.
+  static Expr exists(const Side& side, const Expr& index, int in_piece) {
+    return side.extent() % in_piece == 0 ? less(index / in_piece, side.extent() / in_piece)
+                                         : less(index, side.extent());
+  }
+
   Place place_at(const Expr& row, const Expr& first_column, const Expr& lane) {
     const auto& [batch, rows, columns, split_axis] = work_.geometry;
-    Place place{outer_, lane, less(row, rows.extent()) * less(first_column, columns.extent())};
+    Place place{outer_, lane,
+                exists(rows, row, piece_rows) * exists(columns, first_column, tiling_.piece_columns)};
     rows.set_point(row, place.coordinates);
     columns.set_point(first_column + lane, place.coordinates);
     if (lane != 0 && !emitter_.facts.is_multiple(columns.extent(), work_.width)) {
@@ -166,10 +174,16 @@ class EpilogueWriter {
     if (!steps_go_across_)
       evaluator.fetch(loads_of_columns(evaluator), place_at(0, vector_ * work_.width, emitter_.lane), 0,
                       true);
-    b_.unroll(step_, [&] {
-      Evaluator inner = evaluator;
-      bind_products(inner);
-      inner.run(own_place(), accumulating(each_point_));
+    // Without branches between them, the steps hide each other's latency.
+    Place place = own_place();
+    const bool is_same_in_all_steps =
+        step_ == 0 || !mentions(place.exists, Role::Local, step_.as_atom()->variable.id);
+    b_.when(is_same_in_all_steps ? std::exchange(place.exists, 1) : 1, [&] {
+      b_.unroll(step_, [&] {
+        Evaluator inner = evaluator;
+        bind_products(inner);
+        inner.run(place, accumulating(each_point_));
+      });
     });
     if (work_.reduction == Reduction::OfRows) store_partial_rows();
     if (work_.reduction == Reduction::OfColumns) store_partial_columns();

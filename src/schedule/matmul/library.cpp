@@ -11,12 +11,12 @@
 namespace warpweld::matmul {
 namespace {
 
-// cuBLASLt needs room only to split K, which it does if K is long and the result has few tiles.
+// cuBLASLt needs room only for the parts of a split K, and never asks for more than 32 MiB.
 std::int64_t workspace_bytes_for(const Sizes& sizes) {
-  constexpr double most = 32 << 20, least = 1 << 20, least_depth_of_part = 512, most_results = 1 << 22;
-  const double results = sizes.batches * sizes.rows * sizes.columns;
-  const double parts = results > most_results ? 0 : std::floor(sizes.depth / least_depth_of_part);
-  return static_cast<std::int64_t>(std::min(least + (parts > 1 ? 4 * results * parts : 0), most));
+  constexpr double most = 32 << 20, least = 1 << 20, least_depth_of_part = 512;
+  const double parts = std::floor(sizes.depth / least_depth_of_part);
+  const double part_bytes = 4 * sizes.batches * sizes.rows * sizes.columns;
+  return static_cast<std::int64_t>(std::min(least + (parts > 1 ? parts * part_bytes : 0), most));
 }
 
 struct Matrices {
