@@ -195,7 +195,12 @@ def problems_of(case, got, eager):
 def judge(seed, device, dynamic=False):
     """What became of a case, and what is wrong with it."""
     case = Case(seed, device)
-    eager = case.in_eager(case.spoilt)
+    try:
+        eager = case.in_eager(case.spoilt)
+    except RuntimeError:
+        if not case.writer.is_near_miss:
+            raise
+        return "near miss, which eager refuses", []
     is_forward_on_cpu = device == "cpu" and not case.problem.backward
     target = "sm_86" if is_forward_on_cpu and seed // SPELLINGS % 3 == 0 else None
     try:
@@ -206,7 +211,7 @@ def judge(seed, device, dynamic=False):
         ):
             got = case.compiled(dynamic)
         problems = list(problems_of(case, got, eager))
-    except torch._dynamo.exc.TorchRuntimeError as error:
+    except (torch._dynamo.exc.TorchRuntimeError, torch._dynamo.exc.Unsupported) as error:
         if case.writer.is_near_miss:  # With any backend, as for `vmap` over symbolic sizes.
             return "near miss, which Dynamo cannot trace", []
         problems = [describe(error)]

@@ -276,6 +276,22 @@ def test_jit_fuses_flex_attention(new):
     )
 
 
+def test_unfused_flex_attention_gives_a_captured_view_its_gradient(new, trains_anywhere):
+    def score_mod(score, b, h, query, key, gains):
+        return (score * gains[h])[None].sum(0)
+
+    def attention(q, k, v, gains):
+        view = gains.flatten()
+        return flex_attention(q, k, v, lambda *each: score_mod(*each, view))
+
+    q, k, v = operands(new, 20, size=16)
+    gains = new.normal(1, q.shape[1], dtype=q.dtype).requires_grad_()
+    (got,) = torch.autograd.grad(compile(attention)(q.requires_grad_(), k, v, gains).sum(), gains)
+    scores = (q @ k.mT).double() / 4 * gains.double().view(-1, 1, 1)
+    (wanted,) = torch.autograd.grad((scores.softmax(-1) @ v.double()).sum(), gains)
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.05)
+
+
 def test_a_maximum_of_negated_integers_in_a_score_mod_keeps_the_minus(new):
     """ptxas 13.0 loses it where it fuses two maxima."""
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -16,8 +16,8 @@ from warpweld.attention.operators import memory_order
 from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.attention.spelling import name_of
 from warpweld.compat import pytree
-from warpweld.lowering.table import EXCUSES
-from warpweld.trace import Step
+from warpweld.lowering.table import EXCUSES, STAND_INS
+from warpweld.trace import Step, TensorType
 
 _BLOCK_UNIT = 64  # The rows of a warpgroup.
 _WHOLE_PROBLEM = 2**30  # The size of the one block that stands for no mask.
@@ -163,3 +163,21 @@ def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
     node.kwargs = {"dtype": compat.value_of(node)[0].dtype}
     read_as_groups(node)
     return True
+
+
+def _unfused_backward(step: Step) -> Callable[..., Any]:
+    """PyTorch gives a captured tensor a gradient only if it requires one, which a saved view no longer does."""
+    gradients = cast(Any, step.type)[-1]
+
+    def backward(*args: Any) -> Any:
+        *operands, captured, of_mask = args
+        pairs = zip(captured, gradients, strict=True)
+        wanting = tuple(
+            x.detach().requires_grad_() if isinstance(gradient, TensorType) else x for x, gradient in pairs
+        )
+        return step.target(*operands, wanting, of_mask)
+
+    return backward
+
+
+STAND_INS[compat.FLEX_OPERATORS[1]] = _unfused_backward

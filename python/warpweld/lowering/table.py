@@ -84,6 +84,9 @@ VIEWED_VALUES: dict[Any, Callable[[Tensor, Result], Value]] = {}
 # For some operators without a lowering: given the step, why it has none.
 EXCUSES: dict[Any, Callable[[Any], str]] = {}
 
+# For a few of those: given the step, what to call in the operator's place.
+STAND_INS: dict[Any, Callable[[Any], Callable[..., Any]]] = {}
+
 # Lowerings that cost next to nothing beside the memory that they read, so a backward pass may repeat them.
 CHEAP: set[Lowering] = set()
 
