@@ -1,7 +1,8 @@
-"""Draws results of benchmarks.measure as shares of the floor: a chart of the families, or of the sweeps."""
+"""Draws results of benchmarks.measure: the families or the sweeps as shares of the floor, or the shapes of products."""
 
 import argparse
 import math
+import re
 
 from matplotlib.figure import Figure
 
@@ -58,8 +59,31 @@ def draw_sweeps(families: dict[str, list[Outcome]]) -> Figure:
     return figure
 
 
+def draw_products(families: dict[str, list[Outcome]]) -> Figure:
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, label, style in (("bare_shapes", "bare", "o"), ("gelu_shapes", "with a bias and GELU", "D")):
+        outcomes = families[name]
+        multiplications = [math.prod(map(int, re.findall(r"\d+", o.name))) for o in outcomes]
+        axes.plot(
+            multiplications,
+            [o.times["eager"] / o.times["warpweld"] for o in outcomes],
+            style,
+            label=label,
+            markersize=4,
+        )
+    axes.axhline(1, color=COLOURS["eager"], linewidth=1)
+    axes.set(xscale="log", yscale="log", xlabel="M x N x K", ylabel="speed-up over eager")
+    ticks = [0.9, 1, 1.5, 2, 3, 5, 7]
+    axes.set_yticks(ticks, list(map(str, ticks)))
+    axes.set_yticks([], minor=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
 def main() -> None:
-    charts = {"families": draw_families, "sweeps": draw_sweeps}
+    charts = {"families": draw_families, "sweeps": draw_sweeps, "products": draw_products}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chart", choices=charts)
     parser.add_argument("results", nargs="+")

@@ -13,7 +13,8 @@ namespace {
 using enum Skeleton;
 
 constexpr int most_stages = 8;
-constexpr int most_sum_registers = 192;  // Of the 240 that a consumer has.
+constexpr int most_sum_registers = 192;    // Of the 240 that a consumer has.
+constexpr int most_deferred_operands = 2;  // The rest of the registers hold no more.
 constexpr int fewest_steps_in_split = 8;
 constexpr int panel_columns = 64;  // Of an operand that is not K-major.
 
@@ -38,12 +39,21 @@ bool keeps_float32(const Work& work, const Tiling& tiling, const Pass& pass) {
   return tiling.splits > 1 || !work.is_rounded(pass);
 }
 
+// Those that change with the row as well as the column, and so are fetched ahead.
+std::ptrdiff_t whole_operands(const Work& work) {
+  return std::ranges::count_if(work.segment.find<term::Load>(), [&](TermId id) {
+    return work.segment[id].axes.meets(work.geometry.rows.set()) &&
+           work.segment[id].axes.meets(work.geometry.columns.set());
+  });
+}
+
 // Sums that stay float32 leave the epilogue no registers of their own, where rounded ones free half.
 bool fits_registers(const Work& work, const Tiling& tiling) {
   const int sums = tiling.slabs() * tiling.columns / 2;
   const auto held = [&](const Pass& pass) { return keeps_float32(work, tiling, pass) ? sums : sums / 2; };
   const Pass &first = work.passes.front(), &last = work.passes.back();
   const int earlier = work.passes.size() > 1 || tiling.skeleton == Deferred ? held(first) : 0;
+  if (tiling.skeleton == Deferred && whole_operands(work) > most_deferred_operands) return false;
   const int in_epilogue = held(last) + (work.passes.size() > 1 ? held(first) : 0);
   return earlier + sums <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
 }
