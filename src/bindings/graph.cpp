@@ -74,6 +74,11 @@ NodeId scatter(GraphBuilder& builder, NodeId base, std::vector<Expr> strides, No
   return builder.scatter(base, std::move(strides), values, overlay(index, indexed), wraps_negative, reducer);
 }
 
+NodeId overwrite(GraphBuilder& builder, NodeId target, NodeId values, const std::vector<Expr>& index,
+                 const Indexed& indexed, bool wraps_negative, std::optional<Reducer> reducer) {
+  return builder.overwrite(target, values, overlay(index, indexed), wraps_negative, reducer);
+}
+
 std::vector<bool> cut(int vertices, const std::vector<std::tuple<int, int, std::int64_t>>& edges, int source,
                       int sink) {
   FlowNetwork network(vertices);
@@ -123,6 +128,9 @@ void bind_graph(nb::module_& module) {
       .def("store", &GraphBuilder::store)
       .def("window", &GraphBuilder::window)
       .def("update", &GraphBuilder::update)
+      .def("overwrite", overwrite, nb::arg("target"), nb::arg("values"), nb::arg("index"), nb::arg("indexed"),
+           nb::arg("wraps_negative"), nb::arg("reducer").none())
+      .def("donate", &GraphBuilder::donate)
       .def("external", &GraphBuilder::external)
       .def("barrier", &GraphBuilder::barrier)
       .def("returned", &GraphBuilder::returned)

@@ -85,10 +85,9 @@ std::optional<Region> find_region(const Graph& graph, const std::set<NodeId>& pr
   Region region;
   for (const Node& node : graph.nodes) {
     const auto id = static_cast<NodeId>(region.axes.size());
-    // Its factors may be different after a barrier.
-    if (const auto* call = node.as<op::External>();
-        call != nullptr && call->is_barrier && id > *products.begin())
-      return {};
+    const auto* call = node.as<op::External>();
+    const bool may_change_factors = node.is<op::Overwrite>() || (call != nullptr && call->is_barrier);
+    if (may_change_factors && id > *products.begin()) return {};
     std::set<int> axes;
     for (const NodeId operand : node.operands) axes.insert(region.axis_of(operand));
     axes.erase(none);

@@ -116,13 +116,18 @@ TermId Inliner::view(const Node& node, const op::View& view, const std::vector<E
   return after_checks(value(node.operands.front(), source.point, condition), node.dtype, source.checks);
 }
 
-Store Inliner::scatter(const Node& node, const Placement& target, const std::vector<Expr>& point) {
-  const op::Scatter& op = *node.as<op::Scatter>();
-  const Indexing place = follow(node, op.place, point, 1);
+Store Inliner::scatter(const Node& node, const op::View& view, std::optional<Reducer> reducer,
+                       const Placement& target, const std::vector<Expr>& point) {
+  const Indexing place = follow(node, view, point, 1);
   const TermId scattered = after_checks(value(node.operands.front(), point), node.dtype, place.checks);
-  return {
-      target.buffer, node.dtype, memory_.offset_at(target, place.point), scattered, builder_.segment().all(),
-      op.reducer};
+  Store store{target.buffer, node.dtype, memory_.offset_at(target, place.point), scattered,
+              builder_.segment().all()};
+  if (reducer) {
+    store.scatters = reducer == Reducer::Sum ? Scattering::Sum : Scattering::Max;
+  } else if (!place.checks.empty()) {
+    store.scatters = Scattering::Assignment;
+  }
+  return store;
 }
 
 TermId Inliner::choose(const Node& node, const op::Choose& choose, const std::vector<Expr>& point,

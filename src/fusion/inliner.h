@@ -29,8 +29,9 @@ class Inliner {
   // used.
   TermId value(NodeId id, const std::vector<Expr>& point, const Expr& condition = 1);
 
-  // What a Scatter node stores at a point of its values.
-  Store scatter(const Node& node, const Placement& target, const std::vector<Expr>& point);
+  // What a Scatter or an Overwrite stores at a point of its values.
+  Store scatter(const Node& node, const op::View& view, std::optional<Reducer> reducer,
+                const Placement& target, const std::vector<Expr>& point);
 
   // The origins of the nodes that were computed.
   const std::set<int>& origins() const { return origins_; }

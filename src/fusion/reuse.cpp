@@ -70,7 +70,7 @@ class Reuser {
         const Buffer& operand = buffers_[index_of(load.buffer)];
         const Use& old = uses_[index_of(load.buffer)];
         return !load.is_store() && is_alone(load) && load.offset == store.offset &&
-               operand.kind != Buffer::Kind::Input && operand.dtype == result.dtype &&
+               (operand.kind != Buffer::Kind::Input || operand.is_donated) && operand.dtype == result.dtype &&
                operand.span == result.span && old.last == position && !old.is_seen_outside;
       };
       const auto load = std::ranges::find_if(accesses, is_home);

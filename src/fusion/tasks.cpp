@@ -91,6 +91,7 @@ class TaskMaker {
       placement(id) = allocate(node, Buffer::Kind::Input, input->strides);
       const Expr phase = symbol(phase_symbol(graph_, input->position), 0);
       memory_.buffers.back().position = input->position;
+      memory_.buffers.back().is_donated = input->is_donated;
       memory_.buffers.back().phase = facts_.holds(equal(phase, 0)) ? 0 : phase;
     } else if (const auto* window = node.as<op::Window>()) {
       const Placement& whole = *placement(node.operands.front());
@@ -107,8 +108,14 @@ class TaskMaker {
       placement(id) = allocate(node, Buffer::Kind::Allocated, strides_of(node));
       copy(node.operands.front(), *placement(id),
            product_origins_.contains(node.origin) ? node.operands.front() : id);
-    } else if (node.is<op::Scatter>()) {
-      scatter(id);
+    } else if (const auto* onto_copy = node.as<op::Scatter>()) {
+      const Placement target = allocate(node, Buffer::Kind::Allocated, strides_of(node));
+      copy(node.operands.back(), target, id);
+      scatter(id, onto_copy->place, onto_copy->reducer, *(placement(id) = target));
+    } else if (const auto* overwrite = node.as<op::Overwrite>()) {
+      const Placement target = *placement(node.operands.back());
+      placement(id) = {target.buffer, node.dtype, node.shape, strides_of(node), 0};
+      scatter(id, overwrite->place, overwrite->reducer, target);
     } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
       combine(id);
     } else if (node.is<op::Matmul>()) {
@@ -210,19 +217,15 @@ class TaskMaker {
     placement(id) = target;
   }
 
-  void scatter(NodeId id) {
+  void scatter(NodeId id, const op::View& place, std::optional<Reducer> reducer, const Placement& target) {
     const Node& node = graph_[id];
-    const Placement target = allocate(node, Buffer::Kind::Allocated, strides_of(node));
-    copy(node.operands.back(), target, id);
-    placement(id) = target;
-
     const Shape& extents = graph_[node.operands.front()].shape;
     if (is_empty(extents)) return;
     SegmentBuilder builder(extents);
     Inliner inliner(graph_, memory_, builder);
-    builder.add(inliner.scatter(node, target, coordinates(extents)));
+    builder.add(inliner.scatter(node, place, reducer, target, coordinates(extents)));
     add_loop(std::move(builder), inliner, id);
-    tasks_.back().reads.insert(target.buffer);
+    if (reducer) tasks_.back().reads.insert(target.buffer);
   }
 
   void combine(NodeId id) {

@@ -310,6 +310,23 @@ void GraphBuilder::update(NodeId target, NodeId value) {
   add(op::Update{}, graph_[target].dtype, graph_[target].shape, {target, contents});
 }
 
+NodeId GraphBuilder::overwrite(NodeId target, NodeId values, const std::vector<Coordinate>& index,
+                               bool wraps_negative, std::optional<Reducer> reducer) {
+  Node places = graph_[gather(target, graph_[values].shape, index, wraps_negative)];
+  places.operands.front() = values;
+  places.operands.push_back(target);
+  const Node& whole = owner_of_memory(graph_, graph_[target]);
+  if (!whole.is<op::Input>()) throw UserError("only an input can be overwritten");
+  return add(op::Overwrite{*places.as<op::View>(), reducer, strides_of(whole)}, whole.dtype, whole.shape,
+             std::move(places.operands));
+}
+
+void GraphBuilder::donate(NodeId input) {
+  auto* declared = std::get_if<op::Input>(&graph_.nodes.at(index_of(input)).op);
+  if (declared == nullptr) throw UserError("only an input can be donated");
+  declared->is_donated = true;
+}
+
 NodeId GraphBuilder::external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes,
                               bool has_effects, bool keeps_nothing) {
   return add(op::External{call, std::move(sizes), has_effects, keeps_nothing}, DType::Bool, {},

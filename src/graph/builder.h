@@ -66,6 +66,11 @@ class GraphBuilder {
   NodeId store(NodeId x, std::vector<Expr> strides);
   NodeId window(NodeId resident, Shape shape, std::vector<Expr> strides, Expr offset);
   void update(NodeId target, NodeId value);
+  // A scatter into an input or a window of one, which assigns unless it has a reducer. Returns the whole
+  // input.
+  NodeId overwrite(NodeId target, NodeId values, const std::vector<Coordinate>& index, bool wraps_negative,
+                   std::optional<Reducer> reducer);
+  void donate(NodeId input);
 
   NodeId external(int call, std::vector<NodeId> operands, std::vector<Expr> sizes, bool has_effects,
                   bool keeps_nothing);

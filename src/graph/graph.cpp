@@ -65,6 +65,7 @@ std::string describe(const Node& node) {
           [](const op::Products&) { return concat("products"); },
           [](const op::Attention& op) { return concat("attention pass ", static_cast<int>(op.pass)); },
           [](const op::Update&) { return concat("update"); },
+          [](const op::Overwrite& op) { return concat("overwrite ", list(op.place.index)); },
           [](const op::Fence&) { return concat("fence"); },
           [](const op::External& op) { return concat(op.is_barrier ? "barrier " : "external ", op.call); },
           [](const op::Returned& op) {
@@ -113,7 +114,13 @@ Expr offset_of(std::span<const Expr> coordinates, std::span<const Expr> strides)
 
 bool is_resident(const Node& node) {
   return node.is<op::Input>() || node.is<op::Store>() || node.is<op::Scatter>() || node.is<op::Window>() ||
-         node.is<op::Returned>();
+         node.is<op::Returned>() || node.is<op::Overwrite>();
+}
+
+const Node& owner_of_memory(const Graph& graph, const Node& resident) {
+  const Node* node = &resident;
+  while (node->is<op::Window>() || node->is<op::Overwrite>()) node = &graph[node->operands.back()];
+  return *node;
 }
 
 const std::vector<Expr>& strides_of(const Node& resident) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -30,6 +31,7 @@ namespace op {
 struct Input {
   int position;
   std::vector<Expr> strides;
+  bool is_donated = false;  // The caller has no more use for it, so a result may be stored there.
   auto operator<=>(const Input&) const = default;
 };
 
@@ -133,6 +135,16 @@ struct Update {
   auto operator<=>(const Update&) const = default;
 };
 
+// Resident: the whole input that the last operand is or is a Window of, once operand 0 has landed in that
+// operand as in a Scatter. No later node may need the old contents, not even by way of a value that is not
+// stored.
+struct Overwrite {
+  View place;
+  std::optional<Reducer> reducer;  // Without one, values that land on one element must be equal.
+  std::vector<Expr> strides;
+  auto operator<=>(const Overwrite&) const = default;
+};
+
 // A call that the host makes. Operands are resident, or are External nodes that must run first.
 struct External {
   int call;                 // Which one; only the host knows what it means.
@@ -158,10 +170,10 @@ struct Returned {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast, op::View,
-                 op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter, op::Window, op::Update,
-                 op::External, op::Returned, op::Products, op::Attention, op::Matmul, op::Fence>;
+using Op = std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast,
+                        op::View, op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter,
+                        op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention,
+                        op::Matmul, op::Fence, op::Overwrite>;
 
 struct Node {
   Op op;
@@ -198,6 +210,7 @@ std::vector<Expr> contiguous_strides(const Shape& shape);
 Expr offset_of(std::span<const Expr> coordinates, std::span<const Expr> strides);
 
 bool is_resident(const Node& node);
+const Node& owner_of_memory(const Graph& graph, const Node& resident);  // Behind all Windows and Overwrites.
 const std::vector<Expr>& strides_of(const Node& resident);
 
 std::string to_string(const Graph& graph);

@@ -87,7 +87,7 @@ Graph drop_dead_nodes(const Graph& graph) {
     const Node& node = graph.nodes[i];
     const auto* external = node.as<op::External>();
     const bool is_argument = node.is<op::Input>() || node.is<op::HostScalar>();
-    if (is_argument || node.is<op::Update>() || node.is<op::Fence>() ||
+    if (is_argument || node.is<op::Update>() || node.is<op::Overwrite>() || node.is<op::Fence>() ||
         (external != nullptr && external->has_effects))
       live[i] = true;
     if (!live[i]) continue;

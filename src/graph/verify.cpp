@@ -55,17 +55,17 @@ Flaw check_reducer(Reducer reducer, DType dtype) {
   return {};
 }
 
-Flaw check_scatter(const Graph& graph, const Node& node, const op::Scatter& scatter) {
+Flaw check_scatter(const Graph& graph, const Node& node, const op::View& place,
+                   std::optional<Reducer> reducer) {
   const Node& values = graph[node.operands.front()];
   if (values.dtype != node.dtype) return "a scatter's values must have its base's dtype";
-  const bool is_atomic =
-      scatter.reducer == Reducer::Sum || (scatter.reducer == Reducer::Max && !is_float(node.dtype));
-  if (!is_atomic || size_of(node.dtype) < 4)
-    return concat("there is no atomic ", traits(scatter.reducer).name, " of ", node.dtype);
+  const bool is_atomic = reducer == Reducer::Sum || (reducer == Reducer::Max && !is_float(node.dtype));
+  if (reducer && (!is_atomic || size_of(node.dtype) < 4))
+    return concat("there is no atomic ", traits(*reducer).name, " of ", node.dtype);
 
-  Node gather{scatter.place, node.dtype, values.shape, {node.operands.begin(), node.operands.end() - 1}};
+  Node gather{place, node.dtype, values.shape, {node.operands.begin(), node.operands.end() - 1}};
   gather.operands.front() = node.operands.back();
-  return check_view(graph, gather, scatter.place);
+  return check_view(graph, gather, place);
 }
 
 Flaw check_matmul(const Graph& graph, const Node& node) {
@@ -85,8 +85,7 @@ Flaw check_matmul(const Graph& graph, const Node& node) {
 }
 
 bool is_writable(const Graph& graph, const Node& target) {
-  return target.is<op::Input>() ||
-         (target.is<op::Window>() && graph[target.operands.front()].is<op::Input>());
+  return owner_of_memory(graph, target).is<op::Input>();
 }
 
 Flaw check_operands(const Graph& graph, const Node& node) {
@@ -144,7 +143,11 @@ Flaw verify(const Graph& graph, NodeId id) {
             return check_reducer(op.reducer, node.dtype);
           },
           [&](const op::Scan& op) { return check_reducer(op.reducer, node.dtype); },
-          [&](const op::Scatter& op) { return check_scatter(graph, node, op); },
+          [&](const op::Scatter& op) { return check_scatter(graph, node, op.place, op.reducer); },
+          [&](const op::Overwrite& op) {
+            if (!is_writable(graph, node)) return Flaw("only an input can be overwritten");
+            return check_scatter(graph, node, op.place, op.reducer);
+          },
           [&](const op::Matmul&) { return check_matmul(graph, node); },
           [&](const op::Window&) {
             return unless(is_resident(operand(0)), "a window needs a resident tensor");

@@ -19,11 +19,6 @@ OwnedLayout layout_of(const Node& resident, Symbols symbols) {
   return {resident.dtype, resident.shape, strides_of(resident), symbols};
 }
 
-int input_under(const Graph& graph, const Node* node) {
-  while (node->is<op::Window>()) node = &graph[node->operands.front()];
-  return node->as<op::Input>()->position;
-}
-
 bool differs_in_strides_alone(const TensorLayout& given, const TensorLayout& wanted) {
   return given.dtype == wanted.dtype && std::ranges::equal(given.sizes, wanted.sizes) &&
          !have_same_offsets(given, wanted);
@@ -58,11 +53,12 @@ InputContract::InputContract(const Graph& graph, std::span<const std::size_t> al
       const auto position = static_cast<std::size_t>(input->position);
       inputs_.resize(std::max(inputs_.size(), position + 1));
       inputs_[position] = &node;
+      if (input->is_donated) updates_.push_back({&node, input->position});
     } else if (const auto* scalar = node.as<op::HostScalar>()) {
       scalar_count_ = std::max(scalar_count_, static_cast<std::size_t>(scalar->position) + 1);
-    } else if (node.is<op::Update>()) {
-      const Node* target = &graph[node.operands.front()];
-      updates_.push_back({target, input_under(graph, target)});
+    } else if (node.is<op::Update>() || node.is<op::Overwrite>()) {
+      const Node& target = graph[node.is<op::Update>() ? node.operands.front() : node.operands.back()];
+      updates_.push_back({&target, owner_of_memory(graph, target).as<op::Input>()->position});
     }
   }
   written_.resize(inputs_.size());

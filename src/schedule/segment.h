@@ -102,6 +102,8 @@ struct Term {
 
 // Happens once for each point of `domain` where its condition holds, and after every load of the element that
 // it overwrites.
+enum class Scattering : std::uint8_t { Sum, Max, Assignment };
+
 struct Store {
   BufferId buffer;
   DType dtype;
@@ -109,9 +111,8 @@ struct Store {
   TermId value;
   Axes domain;
 
-  // A scatter combines atomically with what is there. Its offset may hold data, which `value` then depends
-  // on.
-  std::optional<Reducer> scatters = {};
+  // A scatter's offset may hold data, which `value` then depends on. Its sums and maxima are atomic.
+  std::optional<Scattering> scatters = {};
 
   Expr condition = 1;  // Another comes of merging a reduction with a loop over part of its rows.
 };

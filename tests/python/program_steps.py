@@ -329,6 +329,42 @@ def update(p, x):
     p.update(f"{target}{part}.{method}", target)
 
 
+def update_part(p, x):
+    """Of an argument, through up to two views, by indices or a slice. It may read the argument, and is then read."""
+    target = p.pick(*(name for name in p.parameters if name in p.names))
+    if not p[target].ndim:
+        return
+    view = target + p.pick("", "", "[0]", "[1:]", ".transpose(0, -1)", ".unsqueeze(0)", subscript(p, target))
+    view += p.pick("", "", "", "[..., ::2]", ".view(-1)", ".transpose(0, -1)")
+    try:
+        parts = p.evaluate(view)
+    except (RuntimeError, IndexError):
+        return
+    if not all(part.numel() and part.ndim for part in parts):
+        return
+    axis = p.pick(*range(parts[0].ndim))
+    whole = p.pick(p.partner(view, broadcasts=False), f"{view}.flip(-1)", f"({view} + {x}.amax())")
+    source = f"{whole}.long().clamp(-9, 9).to({target}.dtype)"
+    distinct, before = (
+        f"torch.arange(0, {view}.size({axis}), 2, device={target}.device).flip(0)",
+        ":, " * axis,
+    )
+    anywhere = f"({whole}.long() % {view}.size({axis}))"
+    few = f"({whole}.long().flatten()[:1].repeat(2) % {view}.size({axis}))"
+    statement = p.pick(
+        f"{view}.index_copy_({axis}, {distinct}, {source}[{before}::2])",
+        f"{view}[{before}{distinct} - 1] = {source}[{before}::2]",
+        f"{view}[{before}::2] = {source}[{before}::2]",
+        f"{view}[{before}-1] += 1",
+        f"{view}.index_fill_({axis}, {few}, 3)",
+        f"{view}.index_add_({axis}, {few}, {source}.index_select({axis}, {few}))",
+        f"{view}.scatter_({axis}, {anywhere}, 5)",
+        f"{view}.scatter_add_({axis}, {anywhere}[{before}:2], {source})",
+    )
+    p.update(statement, target)
+    p.add(p.pick(f"{target} + 1", f"{view} * 2", f"{target}.clone()"))
+
+
 def keep_statistic(p, x):
     """A small argument takes in a reduction, as a running mean does. Its old or new contents may be used too."""
     axes = axes_of(p, x)
@@ -370,6 +406,7 @@ KINDS = {
     "blocks": (permute, cut, pad, convert, combine, update, reduce, scan, *[rearrange, spread_and_rearrange] * 4),
     "scans": (*MOVES, convert, reduce, scatter, *[combine, scan] * 4),
     "updates": (*MOVES, scan, reduce, call_library, *[combine, reduce_and_spread, reduce_both_ways, keep_statistic, update] * 3),
+    "parts": (permute, reshape, cut, look_up, reduce, call_library, combine, combine, update, *[update_part] * 7),
     "overlaps": (*MOVES, scan, reduce, reduce_and_spread, *[combine, update] * 5),
     "gradients": (*MOVES, pool, scan, scatter, reduce, reduce_pairs, reduce_and_spread, *[combine, normalise] * 4),
 }  # fmt: skip

@@ -24,6 +24,8 @@ ROTATION = (
     "blocks",
     "blocks",
     "updates",
+    "parts",
+    "parts",
     "overlaps",
     "gradients",
 )

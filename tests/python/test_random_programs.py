@@ -26,7 +26,8 @@ def budget(config, examples):
 
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize(
-    ("kind", "dynamic"), [*((kind, False) for kind in KINDS), ("moves", True), ("updates", True)]
+    ("kind", "dynamic"),
+    [*((kind, False) for kind in KINDS), ("moves", True), ("updates", True), ("parts", True)],
 )
 def test_random_programs_give_eagers_results(pytestconfig, device, kind, dynamic):
     outcomes = []

@@ -163,6 +163,11 @@ def is_plain_tensor(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
 
 
+def use_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    """Of the tensor and of its storage."""
+    return cast(Any, tensor)._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its elements are not those in its memory, because it only stands for zeros or for a negation."""
     return tensor._is_zerotensor() or tensor.is_neg()

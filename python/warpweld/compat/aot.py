@@ -42,6 +42,7 @@ class Convention:
     visible: int = 0  # How many of the results reach the user. The rest are saved for the backward pass.
     views_arguments: bool = False  # Whether a result is a view of one, which the wrapper makes again.
     views_new_values: bool = False  # Whether it is a view of one that is written, other than that one itself.
+    donated: tuple[int, ...] = ()  # Arguments that nothing will read once the graph has.
 
 
 def _convention(kind: str, arguments: int) -> Convention:
@@ -126,6 +127,11 @@ def is_bucket_of_ddp() -> bool:
 def is_arriving_gradient(name: str) -> bool:
     """Of an argument of a backward pass. The others were saved by the forward pass."""
     return name.startswith("tangents")
+
+
+def is_saved_result(name: str) -> bool:
+    """Likewise: whether the forward pass has computed it."""
+    return not name.startswith(("tangents", "primals"))
 
 
 def is_autocast_enabled() -> bool:

@@ -6,14 +6,13 @@ from typing import Any, cast
 
 from warpweld import _core, compat
 from warpweld.compat import aot
-from warpweld.frontend import calls, lost_writes
+from warpweld.frontend import calls, in_place, lost_writes
 from warpweld.frontend.calls import Call, Held, Passed
 from warpweld.frontend.runner import Runner
 from warpweld.frontend.translate import AT_FAULT, Translator
 from warpweld.host import pytorch
-from warpweld.lowering import views
 from warpweld.lowering.table import aten
-from warpweld.lowering.value import Tensor, Unsupported, Value
+from warpweld.lowering.value import Tensor, Unsupported
 from warpweld.options import Options
 from warpweld.runtime import runtime
 from warpweld.trace import Step, TensorType, Trace, substitute
@@ -46,9 +45,20 @@ def translate(
     for step in trace.steps:
         if step.kind == "call" and compat.writes_arguments(step.target) and not _updates_argument(step):
             return interpreted(trace, f"the graph's {step.op} works in place")
-    return _Assembler(Translator(trace, convention.kind, options, at_fault)).finish(
-        convention.written, options
-    )
+    chains = in_place.find_chains(trace, convention)
+    refused = {step.target for step in at_fault}
+    while True:
+        chains = {
+            end: chain
+            for end, chain in chains.items()
+            if all(step.target not in refused for step in (end, *chain.aliases) if step.kind == "call")
+        }
+        try:
+            translator = Translator(trace, convention, options, at_fault, chains.values())
+        except in_place.NotInPlace as refusal:
+            refused.add(refusal.target)
+        else:
+            return _Assembler(translator).finish(convention.written, chains.keys(), options)
 
 
 def _updates_argument(step: Step) -> bool:
@@ -86,12 +96,15 @@ class _Assembler:
         self.size_results: list[tuple[int, _core.Expr]] = []
         self.deferred: list[tuple[Step, str]] = []
 
-    def finish(self, written: Collection[int], options: Options) -> Translation:
+    def finish(
+        self, written: Collection[int], done_in_place: Collection[Step], options: Options
+    ) -> Translation:
         translator = self.translator
         for step, origin in translator.writes.items():
             self.builder.set_origin(origin)
             try:
-                self._update(step)
+                if step not in done_in_place:
+                    self._update(step)
             except Unsupported as refusal:
                 self._defer(step, str(refusal))
         self.builder.set_origin(-1)
@@ -149,25 +162,9 @@ class _Assembler:
             raise Unsupported("it writes to the host's memory")
         if target in self.translator.exposed:
             raise Unsupported("a call of PyTorch's holds a view of the tensor that it writes")
-        patches = self._patches(step.args[1], step.args[0], target)
-        for part, contents in [(target, source)] if patches is None else patches:
-            self.builder.update(
-                part.resident(), target.graph.value(contents, target.dtype).expand(part.shape).node
-            )
-
-    def _patches(self, source: Step, argument: Step, target: Tensor) -> list[tuple[Tensor, Value]] | None:
-        """If `source` is the argument with some slices assigned: those slices and their contents, in order."""
-        patches = []
-        while source is not argument:
-            if source.target not in (aten.slice_scatter.default, aten.select_scatter.default):
-                return None
-            patch, *where = substitute(source.args[1:], Step, self.translator.operand)
-            part = views.assigned_part(
-                target, patch, *where, selects=source.target is aten.select_scatter.default
-            )
-            patches.append((part, patch))
-            source = source.args[0]
-        return patches[::-1]
+        self.builder.update(
+            target.resident(), target.graph.value(source, target.dtype).expand(target.shape).node
+        )
 
     def _defer(self, step: Step, reason: str) -> None:
         """Leaves a write until the executable has run, and so has read all that it needs."""

@@ -20,6 +20,13 @@ _LIBRARY_NAMES = """mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activat
 # Where these are left to cuBLAS and cuDNN, they do not count as fallbacks.
 LIBRARY_OPERATORS = {getattr(aten, name) for name in _LIBRARY_NAMES.split() if hasattr(aten, name)}
 
+LAYOUT_QUERIES = (
+    aten.sym_size.int,
+    aten.sym_stride.int,
+    aten.sym_numel.default,
+    aten.sym_storage_offset.default,
+)
+
 # PyTorch's hand-written bindings parse their arguments faster than the generic ones.
 _FASTER: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,

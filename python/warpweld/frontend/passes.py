@@ -22,6 +22,7 @@ from warpweld.errors import StrideError
 from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.decompositions import decompositions
+from warpweld.frontend.donation import Donating
 from warpweld.frontend.translate import home_device
 from warpweld.lowering.table import COMPOSITES, CORRECTIONS
 from warpweld.options import Options
@@ -52,7 +53,11 @@ class Pass(aot.OutputCode):
 
     def post_compile(self, *unused: Any) -> None:
         self.resilient = faults.Resilient(self.trace, self.convention, self.options)
-        self.run = self._replayed() if self.options.cudagraphs else self.resilient.__call__
+        self.run: cudagraphs.Run = self.resilient.__call__
+        if self.options.cudagraphs:
+            self.run = self._replayed()
+        elif self.is_backward:
+            self.run = Donating(self.resilient, self.trace, self.convention, self.options)
         if self.is_backward:
             self.run = _outside_autocast(self._taking_any_gradients(self._taking_any_strides(self.run)))
         _passes.get([]).append(self)

@@ -10,34 +10,41 @@ Each step is bound to one of these:
 import contextlib
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
 
 from warpweld import compat
 from warpweld._core import MOST_AXES, Expr, equal
+from warpweld.compat.aot import Convention
 from warpweld.errors import UserError
 from warpweld.frontend import bookkeeping, calls, effects
 from warpweld.frontend.calls import Call, Held
+from warpweld.frontend.in_place import Chain
+from warpweld.frontend.overwriter import Overwriter
 from warpweld.frontend.runner import Surroundings
 from warpweld.frontend.sizes import Sizes
-from warpweld.lowering.table import EXCUSES, FEEDERS, VIEWED_VALUES, Operation, Result, aten, lowering_of
+from warpweld.lowering.table import (
+    EXCUSES,
+    FEEDERS,
+    STAND_INS,
+    VIEWED_VALUES,
+    Operation,
+    Result,
+    aten,
+    lowering_of,
+)
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Graph, HostScalar, Size, Tensor, Unsupported, Value
 from warpweld.options import Options
 from warpweld.trace import NumberType, Step, TensorType, Trace, Type, substitute
 
 AT_FAULT = "the compiler failed on it"
 
+_NO_LOWERING = "it has no lowering"
 _BOOKKEEPING = "a tensor that only ATen uses"
 _NUMBER_DTYPES = {bool: torch.int64, float: torch.float64}
 _DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
-_LAYOUT_QUERIES = (
-    aten.sym_size.int,
-    aten.sym_stride.int,
-    aten.sym_numel.default,
-    aten.sym_storage_offset.default,
-)
 
 
 def _flat(type_: Type) -> tuple[Type, ...]:
@@ -56,7 +63,14 @@ def home_device(trace: Trace) -> torch.device:
 
 
 class Translator:
-    def __init__(self, trace: Trace, kind: str, options: Options, at_fault: Collection[Step] = ()) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        convention: Convention,
+        options: Options,
+        at_fault: Collection[Step],
+        chains: Collection[Chain],
+    ) -> None:
         self.trace, self.at_fault = trace, at_fault
         self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
@@ -71,7 +85,9 @@ class Translator:
         self.exposed: set[Tensor] = set()  # Memory that an external call may go on to use after it returns.
 
         self._argument_count = len(trace.arguments)
-        self._bookkeeping = bookkeeping.find(trace, kind)
+        self._bookkeeping = bookkeeping.find(trace, convention.kind)
+        self._donated = convention.donated
+        self._overwriter = Overwriter(self, chains)
         self._bindings: dict[Step, Any] = {}
         self._root_types: dict[Tensor, TensorType] = {}
         self._host_scalars: dict[Step, HostScalar] = {}
@@ -80,14 +96,17 @@ class Translator:
         self._used_items = {
             tuple(step.args)
             for step in trace.steps
-            if step.target is operator.getitem and type(step.args[1]) is int
+            if step.target is operator.getitem
+            and type(step.args[1]) is int
+            and step not in self._overwriter.chain_of
         }
 
         for origin, step in enumerate(trace.steps):
             self.graph.builder.set_origin(origin)
             if effects.is_barrier(step):
-                self._store_live_tensors(origin)
+                self.store_tensors(self._bindings, origin + 1)
             self._bindings[step] = self._translate(step)
+        self._overwriter.check_views()
 
     def binding(self, step: Step) -> Any:
         """What a call of PyTorch's or the graph's caller gets for a step."""
@@ -125,6 +144,10 @@ class Translator:
             return self._given(step)
         if step in self._early:
             return Held(step.name, self._describe(step.type))
+        if step in self._overwriter.chain_of:
+            return self._overwriter.translate(step)
+        if kwargs := self._overwriter.prepare_call(step):
+            return self._call(step, _NO_LOWERING, kwargs_in_place=kwargs)
         if step.target is operator.getitem and isinstance(items := self._bindings.get(step.args[0]), list):
             return items[step.args[1]]
         if step.target is aten._assert_tensor_metadata.default:
@@ -152,7 +175,7 @@ class Translator:
         is_known = type_.kind is int and self.sizes.can_convert(type_.expression)
         return self.sizes.convert(type_.expression) if is_known else None
 
-    def _as_result(self, type_: Type) -> Result:
+    def as_result(self, type_: Type) -> Result:
         if not isinstance(type_, TensorType):
             raise Unsupported(str(type_))
         if type_.dtype not in CORE_DTYPES:
@@ -173,12 +196,12 @@ class Translator:
         if _is_integer(type_) and self.sizes.follows_from_arguments(type_.expression):
             return "an integer that only Python can work with"
         try:
-            self._as_result(type_)
+            self.as_result(type_)
         except Unsupported as refusal:
             return "a number that depends on data" if isinstance(type_, NumberType) else str(refusal)
         return ""
 
-    def _root(
+    def root(
         self, value: Value, type_: TensorType, strides: tuple[Size, ...], memory: int | None = None
     ) -> Tensor:
         tensor = Tensor(value, strides)
@@ -196,9 +219,11 @@ class Translator:
         if description := self._describe(step.type):
             return Held(step.name, description)
         assert isinstance(step.type, TensorType)
-        layout = self._as_result(step.type)
+        layout = self.as_result(step.type)
         node = self.graph.builder.input(CORE_DTYPES[layout.dtype], layout.shape, layout.strides)
-        tensor = self._root(self.graph.wrap(node), step.type, layout.strides, memory=node)
+        if step.kind == "argument" and step.target in self._donated:
+            self.graph.builder.donate(node)
+        tensor = self.root(self.graph.wrap(node), step.type, layout.strides, memory=node)
         self.inputs[tensor] = self._argument_position(step)
         return tensor
 
@@ -216,7 +241,7 @@ class Translator:
             or compat.writes_arguments(step.target)
         ):
             return False
-        reads_gpu = step.target not in _LAYOUT_QUERIES and any(
+        reads_gpu = step.target not in calls.LAYOUT_QUERIES and any(
             isinstance(each.type, TensorType) and each.type.device.type != "cpu" for each in step.inputs
         )
         return not reads_gpu and all(each in self._early for each in step.inputs)
@@ -274,10 +299,10 @@ class Translator:
     def _lower(self, step: Step) -> Tensor | list[Tensor | None]:
         lowering = lowering_of(step.target) or FEEDERS.get(step.target)
         if lowering is None:
-            raise Unsupported(EXCUSES[step.target](step) if step.target in EXCUSES else "it has no lowering")
+            raise Unsupported(EXCUSES[step.target](step) if step.target in EXCUSES else _NO_LOWERING)
         args, kwargs = substitute((step.args, step.kwargs), Step, self.operand)
         try:
-            results = [None if type_ is None else self._as_result(type_) for type_ in _flat(step.type)]
+            results = [None if type_ is None else self.as_result(type_) for type_ in _flat(step.type)]
         except Unsupported as refusal:
             raise Unsupported(f"its result is {refusal}") from None
         is_tuple = isinstance(step.type, tuple)
@@ -300,11 +325,11 @@ class Translator:
         return tensors if is_tuple else tensors[0]  # type: ignore[return-value]
 
     def _viewed(self, step: Step) -> Tensor:
-        result = self._as_result(step.type)
+        result = self.as_result(step.type)
         assert isinstance(step.type, TensorType)
         if not isinstance(source := self.operand(step.args[0]), Tensor):
             raise Unsupported("it views the host's memory")
-        tensor = self._root(VIEWED_VALUES[step.target](source, result), step.type, result.strides)
+        tensor = self.root(VIEWED_VALUES[step.target](source, result), step.type, result.strides)
         tensor.make_view = lambda: self._call(step, "it is needed in memory").resident()
         return tensor
 
@@ -312,7 +337,7 @@ class Translator:
         value = self.graph.value(value, result.dtype).expand(result.shape)
         if base is None:
             is_in_place = isinstance(value, Fresh) and value.strides == result.strides
-            return self._root(value, type_, result.strides, memory=value.node if is_in_place else None)
+            return self.root(value, type_, result.strides, memory=value.node if is_in_place else None)
         return Tensor(
             value, result.strides, base, self.sizes.convert(type_.offset - self._root_types[base].offset)
         )
@@ -320,7 +345,7 @@ class Translator:
     def _written(self, step: Step) -> Any:
         """The result of `copy_`, as later steps see it."""
         try:
-            result = self._as_result(step.type)
+            result = self.as_result(step.type)
             return self._laid_out(self.operand(step.args[1]), result, step.type, None)
         except Unsupported:
             return self.binding(step.args[1])
@@ -331,17 +356,19 @@ class Translator:
     def _last_uses(self) -> dict[Step, int]:
         steps = self.trace.steps
         last = {each: place for place, step in enumerate(steps) for each in step.inputs}
-        substitute(self.trace.results, Step, lambda result: last.update({result: len(steps)}))
+        ends = self.trace.results, [step.args for step in steps if step.target is aten.copy_.default]
+        substitute(ends, Step, lambda result: last.update({result: len(steps)}))
         return last
 
-    def _store_live_tensors(self, place: int) -> None:
-        """Ahead of a barrier. Otherwise their users would compute them, on its other side."""
-        live = [bound for step, bound in self._bindings.items() if self._last_uses.get(step, 0) > place]
+    def store_tensors(self, steps: Iterable[Step], first_user: int) -> None:
+        """Those that are used from this place on. Their users would compute them, after memory has changed."""
+        live = [self._bindings.get(step) for step in steps if self._last_uses.get(step, 0) >= first_user]
         substitute(live, Tensor, Tensor.settle)
 
-    def _call(self, step: Step, reason: str) -> Any:
+    def _call(self, step: Step, reason: str, kwargs_in_place: dict[str, Any] | None = None) -> Any:
         call, operands, sizes = calls.bind(
-            step.target, *substitute((step.args, step.kwargs), Step, self.binding)
+            STAND_INS[step.target](step) if step.target in STAND_INS else step.target,
+            *substitute((step.args, kwargs_in_place or step.kwargs), Step, self.binding),
         )
         if compat.returns_view(step.target) or calls.is_collective(step.target):
             self.exposed.update(operand.root for operand in operands)
@@ -353,9 +380,9 @@ class Translator:
         external = self._external(step, call, operands, sizes, reason)
         for item, type_ in items.items():
             if bound[item] is None and isinstance(type_, TensorType) and self._is_wanted(step, item):
-                layout = self._as_result(type_)
+                layout = self.as_result(type_)
                 value = self._returned(external, item or 0, layout)
-                bound[item] = self._root(value, type_, layout.strides, memory=value.node)
+                bound[item] = self.root(value, type_, layout.strides, memory=value.node)
         return list(bound.values()) if isinstance(step.type, tuple) else bound[None]
 
     def _call_library(
@@ -374,7 +401,7 @@ class Translator:
         in_order = calls.has_effects(step) or bool(call.reads or call.keeps)
         nodes = [each.readable() if calls.is_library(step.target) else each.resident() for each in operands]
         self.externals.append((step, call, reason))
-        if effects.is_barrier(step):
+        if effects.is_barrier(step) or step in self._overwriter.writing_calls:
             return self.graph.builder.barrier(len(self.externals) - 1, nodes, sizes)
         return self.graph.builder.external(
             len(self.externals) - 1, nodes, sizes, in_order, calls.is_library(step.target) and not call.keeps

@@ -2,7 +2,7 @@
 
 Sums are atomic. An assignment first finds which value comes last at each position, and then gathers that
 one: so it repeats exactly when indices collide, and fuses with what follows. With one index to a row nothing
-collides, and either is a comparison.
+collides, and either is a comparison. `overwrites.py` has the forms that write an argument where it lies.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import torch
 from warpweld import _core
 from warpweld._core import Reducer
 from warpweld.lowering.indexing import advanced_index, along, first_indexed_axis, placed, with_an_axis
+from warpweld.lowering.overwrites import Index, Target, last_of_equals, scatter_in_place
 from warpweld.lowering.spikes import spike
 from warpweld.lowering.table import Operation, aten, composite, lowers
 from warpweld.lowering.value import (
@@ -27,14 +28,16 @@ from warpweld.lowering.value import (
     where,
 )
 
-Index = Sequence[Size | Value]
+
+def _require_atomics(op: Operation) -> None:
+    if op.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled():
+        raise Unsupported("atomic sums of floats are not deterministic")
 
 
 def _add(op: Operation, base: Value, index: Index, values: Value, wraps_negative: bool = False) -> Value:
     if 0 in values.shape:
         return base
-    if op.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported("atomic sums of floats are not deterministic")
+    _require_atomics(op)
     narrowest = torch.float32 if op.dtype.is_floating_point else torch.int32
     dtype = op.dtype if op.dtype.itemsize >= 4 else narrowest
     strides = op.first.strides if op.shape else (1,)
@@ -68,6 +71,27 @@ def _last_writer(
     return none.scatter(Reducer.max, index, ranks, tuple(_core.contiguous_strides(shape)), wraps_negative)
 
 
+def _put_in_place(x: Target, given: dict[int, Value], patch: Value, accumulate: bool, wraps: bool) -> Value:
+    graph, start = x.graph, first_indexed_axis(given)
+    space = graph.common_shape(each.shape for each in given.values())
+    count, indexed = (volume(space),), tuple(x.shape[axis] for axis in given)
+    vectors = {axis: each.expand(space).reshape(count) for axis, each in given.items()}
+    places = list(vectors.values())
+    shape = (*patch.shape[:start], *count, *patch.shape[start + len(space) :])
+
+    def by_table() -> Value:
+        return _last_writer(indexed, places, count, coordinates(count)[0], wraps, graph).gather(
+            count, places, wraps
+        )
+
+    def last_writers() -> Value:
+        keys = graph.iota(flat_position(coordinates(indexed), indexed), indexed).gather(count, places, wraps)
+        return placed(last_of_equals(keys, 0, volume(indexed), by_table), shape, start + 1)
+
+    index = advanced_index(x.rank, [vectors.get(axis) for axis in range(x.rank)], shape)
+    return scatter_in_place(x, index, patch.reshape(shape), wraps, accumulate, start, last_writers)
+
+
 def _put(
     op: Operation,
     x: Value,
@@ -92,6 +116,10 @@ def _put(
     patch = (
         patch.reshape(patch.shape[patch.rank - len(shape) :]) if patch.rank > len(shape) else patch
     ).expand(shape)
+    if isinstance(x, Target):
+        if accumulate:
+            _require_atomics(op)
+        return _put_in_place(x, given, patch, accumulate, wraps_negative)
     if (
         x.rank == len(given) == 2
         and given[0].node in op.graph.ranges
@@ -172,12 +200,30 @@ def _corner(op: Operation, source: Operand, shape: Shape) -> Value:
     return value.view(shape, coordinates(shape)) if value.shape else value.expand(shape)
 
 
+def _scatter_in_place(x: Target, dim: int, indices: Value, values: Value, accumulate: bool) -> Value:
+    axis, space = x.axis(dim), indices.shape
+    index = _replacing(x, dim, indices, space)
+
+    def by_table() -> Value:
+        return _last_writer(x.shape, index, space, coordinates(space)[axis], False, x.graph).gather(
+            space, index
+        )
+
+    def last_writers() -> Value:
+        return last_of_equals(indices, axis, volume(x.shape), by_table)
+
+    return scatter_in_place(x, index, values, False, accumulate, axis, last_writers)
+
+
 @lowers(aten.scatter_add)
 def scatter_add(op: Operation, x: Value, dim: int, indices: Value, source: Operand) -> Value:
     if 0 in indices.shape:
         return x
     indices = with_an_axis(indices)
     values = _corner(op, source, indices.shape)
+    if isinstance(x, Target) and x.shape:
+        _require_atomics(op)
+        return _scatter_in_place(x, dim, indices, values, accumulate=True)
     if _has_one_per_row(x, x.axis(dim), indices.shape):
         return _put_in_rows(x, x.axis(dim), indices, x + values)
     return _add(op, x, _replacing(x, dim, indices, indices.shape), values)
@@ -198,6 +244,8 @@ def scatter(op: Operation, x: Value, dim: int, indices: Value, source: Operand) 
         return x
     base, indices = with_an_axis(x), with_an_axis(indices)
     space = indices.shape
+    if isinstance(x, Target) and x.shape:
+        return _scatter_in_place(x, dim, indices, _corner(op, source, space), accumulate=False)
     if _has_one_per_row(x, x.axis(dim), space):
         return _put_in_rows(x, x.axis(dim), indices, _corner(op, source, space))
     writer = _last_writer(

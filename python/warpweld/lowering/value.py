@@ -253,7 +253,7 @@ class Value:
     def gather(self, shape: Shape, index: Sequence[Size | Value], wraps_negative: bool = False) -> Value:
         """A view some of whose coordinates are read from tensors, and checked."""
         return self.graph.wrap(
-            self.graph.builder.gather(self.node, shape, *self._indexing(index, shape), wraps_negative)
+            self.graph.builder.gather(self.node, shape, *self.indexing(index, shape), wraps_negative)
         )
 
     def scatter(
@@ -265,11 +265,11 @@ class Value:
         wraps_negative: bool,
     ) -> Fresh:
         """A copy with `values` combined into it, each at the place that such a gather would read."""
-        places = self._indexing(index, values.shape)
+        places = self.indexing(index, values.shape)
         node = self.graph.builder.scatter(self.node, strides, values.node, *places, wraps_negative, reducer)
         return Fresh(self.graph.wrap(node), strides)
 
-    def _indexing(
+    def indexing(
         self, index: Sequence[Size | Value], shape: Shape
     ) -> tuple[list[Size], list[tuple[int, int]]]:
         indexed = [(axis, at.expand(shape).node) for axis, at in enumerate(index) if isinstance(at, Value)]

@@ -165,10 +165,16 @@ void Evaluator::run(const Place& place, const Work& work) const {
   });
 }
 
+void Evaluator::store_element(const Store& store, const Location& location, const Value& value) {
+  b().assign(location.base[b().integer(location.offset)],
+             is_narrow_float(store.dtype) ? b().function(cuh::narrow, type_of(store.dtype))({value}) : value);
+}
+
 void Evaluator::scatter(const Store& store, const Place& place) {
   const Location location = locate(store.buffer, store.dtype, store.offset, place);
+  if (store.scatters == Scattering::Assignment) return store_element(store, location, (*this)[store.value]);
   const Value element = infix(location.base, "+", b().integer(location.offset));
-  b().evaluate(b().function(store.scatters == Reducer::Sum ? scatter_sum : scatter_max,
+  b().evaluate(b().function(store.scatters == Scattering::Sum ? scatter_sum : scatter_max,
                             type_of(store.dtype))({element, (*this)[store.value]}));
 }
 
@@ -209,9 +215,7 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
       }
       const auto assign = [&] {
         if (store.scatters) return lane.scatter(store, place);
-        b().assign(
-            locations[k].base[b().integer(locations[k].offset)],
-            is_narrow_float(store.dtype) ? b().function(cuh::narrow, type_of(store.dtype))({value}) : value);
+        store_element(store, locations[k], value);
       };
       const Value is_live = lane_is_live(place, conditions[k]);
       is_true(is_live) ? assign() : b().when(is_live, assign);

@@ -96,6 +96,7 @@ class Evaluator {
   Value compute(const Term& term, const Place& place);
   std::optional<Expr> bits_of_index(const Term& term, ScalarOp op, const Place& place);
   Value index_value(const Term& term, const Expr& value);
+  void store_element(const Store& store, const Location& location, const Value& value);
   void scatter(const Store& store, const Place& place);
   void run_inside(const Place& place, const Work& work);
 

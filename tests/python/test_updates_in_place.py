@@ -1,0 +1,208 @@
+"""A write to a few elements of an argument costs no pass over the rest."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpweld
+from harness import BF16, BOOL, F32, I8, I64, assert_same, check, check_calls, compile, counted, name_of
+from warpweld.frontend import donation
+
+
+def paged(cache, rows, slots):
+    cache[slots // 16, slots % 16] = rows
+
+
+def flat_view(cache, rows, slots):
+    cache.view(-1, *rows.shape[1:])[slots] = rows
+
+
+def one_layer(cache, rows, slots):
+    cache[3].index_copy_(0, slots % 16, rows)
+
+
+def transposed(cache, rows, slots):
+    cache.transpose(0, 1)[5, slots] = rows
+
+
+def added(cache, rows, slots):
+    cache[:, 2].index_add_(0, slots, rows)
+
+
+def accumulated(cache, rows, slots):
+    cache.index_put_((slots, slots % 3), rows, accumulate=True)
+
+
+def filled(cache, rows, slots):
+    cache.index_fill_(0, slots[:1], 1)
+
+
+def scattered(cache, rows, slots):
+    cache.scatter_(0, slots.view(-1, 1, 1).expand(-1, 1, rows.shape[-1]), rows[:, None])
+
+
+def scatter_added(cache, rows, slots):
+    cache.scatter_add_(0, slots.view(-1, 1, 1).expand(-1, 1, rows.shape[-1]), rows[:, None])
+
+
+def sliced(cache, rows, slots):
+    cache[4:10, 7] = rows
+    cache[:2, :, 1:][1, 2:4] = rows[:2, 1:]
+
+
+def moved(cache, rows, slots):
+    cache[slots[:2] + 1, 0] = cache[slots[:2], 0]
+    cache[1:4, 1] = cache[:3, 1].clone()
+
+
+UPDATES = [
+    paged,
+    flat_view,
+    one_layer,
+    transposed,
+    added,
+    accumulated,
+    filled,
+    scattered,
+    scatter_added,
+    sliced,
+    moved,
+]
+
+
+def between_reads(update):
+    def fn(cache, rows, slots):
+        before = cache[slots, 0] == rows
+        update(cache, rows, slots)
+        return before, cache[slots, 0] == rows
+
+    return fn
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("update", UPDATES, ids=name_of)
+def test_an_update_touches_little_of_its_tensor(update):
+    cache, rows = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(1 << 18, 16, 64), (6, 64)])
+    report = warpweld.explain(between_reads(update), cache, rows, torch.empty(6, dtype=I64, device="meta"))
+    assert not report.fallbacks
+    assert sum(kernel.blocks * kernel.threads for kernel in report.kernels) < 1 << 13
+
+
+@pytest.mark.parametrize("update", UPDATES, ids=name_of)
+def test_reads_see_the_contents_of_their_time(new, update):
+    cache, rows = new.whole(40, 16, 8, dtype=BF16), new.whole(6, 8, dtype=BF16)
+    check(between_reads(update), cache, rows, new.of([3, 17, 0, 38, 21, 4], I64), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [BOOL, I8, F32], ids=name_of)
+def test_sums_of_colliding_rows_are_eagers(new, dtype):
+    cache, rows = new.integers(0, 2, 40, 16, 8, dtype=dtype), new.integers(0, 2, 6, 8, dtype=dtype)
+    check(accumulated, cache, rows, new.of([3, -37, 3, 38, 0, -2], I64), tolerance=0)
+
+
+@pytest.mark.parametrize("count", [6, 300])
+@pytest.mark.parametrize("update", [flat_view, scattered], ids=name_of)
+def test_the_last_of_colliding_rows_wins(new, update, count):
+    cache, rows, slots = new.normal(5, 2, 8), new.normal(count, 8), new.integers(0, 4, count)
+    wanted = cache.clone()
+    for place in range(count):
+        update(wanted, rows[place : place + 1], slots[place : place + 1])
+    with counted():
+        compile(update)(cache, rows, slots)
+    assert_same(cache, wanted, exact=True)
+
+
+def test_attention_reads_a_cache_that_the_same_call_has_extended(new):
+    def step(keys, values, query, token, position):
+        keys.index_copy_(2, position, token)
+        values[:, :, 9:10] = token
+        return F.scaled_dot_product_attention(query, keys[:, :, :10], values[:, :, :10])
+
+    keys, values, query, token = (new.normal(1, 2, length, 16, dtype=BF16) for length in (64, 64, 1, 1))
+    check(step, keys, values, query, token, new.of([9], I64), launches=3)
+
+
+def test_a_clone_keeps_the_old_contents_and_a_returned_view_has_the_new(new):
+    def fn(cache, rows, slots):
+        old = cache.clone()
+        cache[slots] = rows
+        cache[0] = old[1] + cache[1]
+        return old, cache[:3]
+
+    calls = [(new.whole(size, 4), new.whole(2, 4), new.of([1, -1], I64)) for size in (6, 9, 11)]
+    check_calls(fn, calls, dynamic=True, tolerance=0)
+
+
+def test_a_mask_is_no_obstacle_to_other_updates(new):
+    def fn(flags, cache, rows):
+        flags[flags > 2] = 0
+        cache[2:4] = rows
+
+    check(fn, new.whole(9), new.whole(6, 4), new.whole(2, 4), tolerance=0)
+
+
+def test_a_custom_operator_writes_the_tensor_itself(new):
+    addresses = []
+
+    @torch.library.custom_op("warpweld_tests::store_rows", mutates_args=("cache",))
+    def store_rows(cache: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor) -> None:
+        addresses.append(cache.data_ptr())
+        cache.index_copy_(0, slots, rows)
+
+    def fn(cache, slots):
+        before = cache * 2
+        store_rows(cache, cache[:2] + 1, slots)
+        return before + cache
+
+    cache, slots = new.whole(8, 4), new.of([5, 0], I64)
+    check(fn, cache, slots, fallbacks=1, tolerance=0)
+    compile(fn)(cache, slots)
+    assert addresses[-1] == cache.data_ptr()
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_writes_the_tensor_itself(new):
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+    globals()["tl"] = tl  # Where Triton looks for it.
+
+    @triton.jit
+    def store_address(target):
+        tl.store(target, target.to(tl.int64))
+
+    def fn(x):
+        before = x + 1
+        store_address[(1,)](x)
+        return before + x
+
+    x = new.of([5, 6], I64)
+    assert compile(fn)(x).tolist() == [6 + x.data_ptr(), 13]
+
+
+@pytest.mark.parametrize("holder", ["nothing", "retain_graph", "hook"])
+def test_a_gradient_is_stored_over_a_saved_tensor_that_nothing_else_holds(new, monkeypatch, holder):
+    def fn(x, w):
+        return (x @ w).sin().sum()
+
+    monkeypatch.setattr(donation, "LEAST_DONATED_BYTES", 1 << 16)
+    x, w, packed = new.normal(128, 4), new.normal(4, 128).requires_grad_(), []
+    (wanted,) = torch.autograd.grad(fn(x, w), w)
+    with warpweld._testing.overrides(device="few"):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(t) or t, lambda t: t):
+            loss = compile(fn)(x, w)
+        (product,) = (each for each in packed if each.shape == (128, 128))
+        address, contents = product.data_ptr(), product.clone()
+        kept = product if holder == "hook" else None
+        del product, packed[:]
+        multiplied = []
+
+        class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                multiplied.extend(each.data_ptr() for each in args if op is torch.ops.aten.mm.default)
+                return op(*args, **kwargs or {})
+
+        for is_last in (False, True)[holder != "retain_graph" :]:
+            multiplied.clear()
+            with Watch():
+                assert_same(torch.autograd.grad(loss, w, retain_graph=not is_last)[0], wanted, tolerance=1e-4)
+            assert (address in multiplied) == (is_last and kept is None)
+    assert kept is None or torch.equal(kept, contents)
