@@ -101,6 +101,15 @@ Placement AttentionMemory::store(Segment loop, TermId value, DType dtype, const 
   return copies_.emplace(std::move(contents), target).first->second;
 }
 
+void AttentionMemory::forget(BufferId changed) {
+  std::erase_if(copies_, [&](const auto& copy) {
+    return std::ranges::any_of(std::get<2>(copy.first), [&](const auto& term) {
+      const auto* load = std::get_if<term::Load>(&std::get<TermOp>(term));
+      return load != nullptr && load->buffer == changed;
+    });
+  });
+}
+
 bool AttentionMemory::has_aligned_rows(DType dtype, const Shape& shape, const std::vector<Expr>& strides,
                                        const Expr& start) {
   const int unit = row_unit(dtype);

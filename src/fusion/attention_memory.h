@@ -34,6 +34,9 @@ class AttentionMemory {
   // Where it lies, or else a copy.
   Placement place(const Wanted& wanted);
 
+  // Once this buffer has been written, no copy made from it serves again.
+  void forget(BufferId changed);
+
   // Work::summary, if that is worth having.
   std::optional<Placement> summarise(const attention::Work& work, const std::set<int>& origins);
 

@@ -29,6 +29,8 @@ class AttentionTasks {
   // Places the node's results too.
   void add(NodeId id, const std::vector<NodeId>& results);
 
+  void forget_copies_of(BufferId changed) { tensors_.forget(changed); }
+
  private:
   using Used = std::array<std::optional<NodeId>, 4>;  // The node's results, by position.
 

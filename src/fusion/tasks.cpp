@@ -116,6 +116,7 @@ class TaskMaker {
       const Placement target = *placement(node.operands.back());
       placement(id) = {target.buffer, node.dtype, node.shape, strides_of(node), 0};
       scatter(id, overwrite->place, overwrite->reducer, target);
+      forget_copies_of(target.buffer);
     } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
       combine(id);
     } else if (node.is<op::Matmul>()) {
@@ -143,6 +144,8 @@ class TaskMaker {
       }
     }
     task.is_barrier = external.is_barrier;
+    for (const BufferId operand : task.is_barrier ? task.reads : std::set<BufferId>())
+      forget_copies_of(operand);
     const int index = task_of_external_[id] = static_cast<int>(tasks_.size());
     if (external.has_effects) {
       if (last_with_effects_) task.after.insert(*last_with_effects_);
@@ -276,6 +279,11 @@ class TaskMaker {
       add_loop(std::move(builder).finish(), {graph_[root].origin});
     }
     return target;
+  }
+
+  void forget_copies_of(BufferId changed) {
+    std::erase_if(copies_, [&](const auto& copy) { return std::get<BufferId>(copy.first) == changed; });
+    attention_.forget_copies_of(changed);
   }
 
   void multiply(NodeId id) {

@@ -122,6 +122,18 @@ def test_attention_reads_a_cache_that_the_same_call_has_extended(new):
     check(step, keys, values, query, token, new.of([9], I64), launches=3)
 
 
+def test_an_operand_that_needs_a_copy_is_copied_again_after_a_write(new):
+    def fn(x, w, q, k, row):
+        before = x @ w, F.scaled_dot_product_attention(q, k, q)
+        x[1], k[:, :, 1] = row, row * 4
+        return *before, x @ w, F.scaled_dot_product_attention(q, k, q)
+
+    x, w, q, k, row = (
+        new.normal(*s, dtype=BF16) for s in [(32, 64), (32, 32), (1, 1, 16, 32), (1, 1, 32, 16), (32,)]
+    )
+    check(fn, x[:, ::2], w, q, k.mT, row, tolerance=0.1)
+
+
 def test_a_clone_keeps_the_old_contents_and_a_returned_view_has_the_new(new):
     def fn(cache, rows, slots):
         old = cache.clone()
@@ -158,6 +170,19 @@ def test_a_custom_operator_writes_the_tensor_itself(new):
     check(fn, cache, slots, fallbacks=1, tolerance=0)
     compile(fn)(cache, slots)
     assert addresses[-1] == cache.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore::warpweld.Notice")
+def test_a_custom_operator_finds_its_view_wherever_the_argument_starts(new):
+    @torch.library.custom_op("warpweld_tests::double", mutates_args=("x",))
+    def double(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    def fn(x):
+        double(x[1])
+        return x + 1
+
+    check_calls(fn, [(new.whole(4, 4, offset=offset),) for offset in (0, 4, 8)], fallbacks=None, tolerance=0)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import sympy

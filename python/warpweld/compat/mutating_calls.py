@@ -16,6 +16,12 @@ def written_operands(target: Any, kwargs: dict[str, Any], results: Any) -> dict[
     return {}
 
 
+def has_fixed_offsets(target: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call makes a view at a constant place in a storage."""
+    offsets = (value for name, value in kwargs.items() if name.endswith("_storage_offset"))
+    return target is auto_functionalized_v2 and any(isinstance(offset, int) for offset in offsets)
+
+
 def without_clones(
     target: Any, kwargs: dict[str, Any], results: Any, items: Collection[Any]
 ) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def translate(
         chains = {
             end: chain
             for end, chain in chains.items()
-            if all(step.target not in refused for step in (end, *chain.aliases) if step.kind == "call")
+            if all(step.target not in refused for step in (end, *chain.versions) if step.kind == "call")
         }
         try:
             translator = Translator(trace, convention, options, at_fault, chains.values())
@@ -212,6 +212,9 @@ class _Assembler:
 
         for argument in lost_writes.updated_then_strided(self.trace, written):
             self.around.placed.append((argument.target, replace(cast(TensorType, argument.type), offset=0)))
+
+        for argument in lost_writes.viewed_by_custom_operators(self.trace):
+            self.around.placed.append((argument.target, cast(TensorType, argument.type)))
 
         # The executable checks its own inputs for overlap. That leaves the pairs with a tensor that it never sees.
         devices = {step.target: step.type.device for step in arguments if isinstance(step.type, TensorType)}

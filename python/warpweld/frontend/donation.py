@@ -35,7 +35,7 @@ def _is_given_up(arguments: list[Any], place: int) -> bool:
 class Donating:
     def __init__(self, plain: Resilient, trace: Trace, convention: aot.Convention, options: Options) -> None:
         self._saved = [step.target for step in trace.arguments if aot.is_saved_result(step.name)]
-        self._huge: list[int] | None = None  # As of the first call.
+        self._huge: list[int] | None = None  # As of the first call, so that later ones look at few.
         self._plain = plain
         self._donating = functools.cache(
             lambda places: Resilient(trace, dataclasses.replace(convention, donated=places), options)

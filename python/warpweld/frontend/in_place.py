@@ -14,7 +14,7 @@ from warpweld import compat
 from warpweld.compat import aot, mutating_calls
 from warpweld.frontend import calls
 from warpweld.lowering.table import aten, lowering_of
-from warpweld.trace import Step, TensorType, Trace, substitute
+from warpweld.trace import Step, TensorType, Trace
 
 _INDEXED = {
     aten.index_put, aten._unsafe_index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.scatter, aten.scatter_add
@@ -36,15 +36,14 @@ class Chain:
     """The steps that lead from an argument to its new contents."""
 
     argument: Step
-    bases: dict[Step, Step] = field(default_factory=dict)  # Each member has the memory of its base.
-    writes: list[Step] = field(
-        default_factory=list
-    )  # The members that change it. The others only put a part back.
-    places: dict[Step, TensorType] = field(
-        default_factory=dict
-    )  # Of members and views, from the argument's start.
-    aliases: set[Step] = field(default_factory=set)
-    dependents: set[Step] = field(default_factory=set)  # All that is computed from those.
+    # Each member has the memory of its base. Those that are no writes only put a part back where it already is.
+    bases: dict[Step, Step] = field(default_factory=dict)
+    writes: list[Step] = field(default_factory=list)
+
+    # The argument, the members and all their views. Each has a version, which counts the writes before it.
+    versions: dict[Step, int] = field(default_factory=dict)
+    places: dict[Step, TensorType] = field(default_factory=dict)  # From the argument's start.
+    dependents: set[Step] = field(default_factory=set)  # All that is computed from them.
 
 
 def _packet(step: Step) -> Any:
@@ -97,30 +96,36 @@ def _written_by_call(step: Step) -> Step | None:
     return mutating_calls.written_operands(call.target, call.kwargs, call.type).get(item)
 
 
+def _put_back(step: Step, inner: Chain) -> Step | None:
+    """The tensor into which the step returns a view of it, if it does. `inner` gets the updates of that view."""
+    if step.target in SLICED:
+        base, part, *where = step.args
+        view = _unwind(part, inner)
+        is_that_part = view.target is SLICED[step.target] and list(view.args[1:]) == where
+        return base if is_that_part and _are_same(view.args[0], base) else None
+    if _is_view(step):
+        view = _unwind(step.args[0], inner)
+        return view.args[0] if inner.writes and _undoes(step, view) else None
+    return None
+
+
+def written_by(step: Step) -> Step | None:
+    """The tensor of which the step is a copy with some elements changed, if it is."""
+    return step.args[0] if step.target in SLICED or _packet(step) in _INDEXED else _written_by_call(step)
+
+
 def _unwind(step: Step, chain: Chain) -> Step:
     """Goes back to the tensor that `step` is an update of, and adds the way to the chain."""
     while True:
         inner = Chain(chain.argument)
-        if step.target in SLICED:
-            base, part, *where = step.args
-            view = _unwind(part, inner)
-            is_put_back = (
-                view.target is SLICED[step.target]
-                and list(view.args[1:]) == where
-                and _are_same(view.args[0], base)
-            )
-        elif _is_view(step):
-            view = _unwind(step.args[0], inner)
-            if not (is_put_back := bool(inner.writes) and _undoes(step, view)):
-                return step
-            base = view.args[0]
-        elif base := step.args[0] if _packet(step) in _INDEXED else _written_by_call(step):
-            is_put_back = False
+        if base := _put_back(step, inner):
+            chain.bases |= inner.bases
+            chain.writes += inner.writes
+        elif base := written_by(step):
+            chain.writes.append(step)
         else:
             return step
-        chain.bases |= (inner.bases if is_put_back else {}) | {step: base}
-        chain.writes += inner.writes if is_put_back else [step]
-        step = base
+        chain.bases[step], step = base, base
 
 
 def writer_of(write: Step) -> Step:
@@ -133,7 +138,7 @@ def _reads(step: Step, chain: Chain) -> Sequence[Step]:
     if step.target is aten.copy_.default:
         return step.args[1:2]
     only_renames = _is_view(step) or (step in chain.bases and step not in chain.writes)
-    return () if only_renames else step.inputs
+    return () if only_renames or step.target in calls.LAYOUT_QUERIES else step.inputs
 
 
 def _locate(step: Step, chain: Chain) -> None:
@@ -147,45 +152,57 @@ def _locate(step: Step, chain: Chain) -> None:
         )
 
 
-def _can_share_memory(chain: Chain, trace: Trace, visible: int) -> bool:
-    """Also fills in the rest of the chain. The results after the first `visible` are saved for the backward pass."""
-    writers = {writer_of(write) for write in chain.writes}
-    versions, latest = {chain.argument: 0}, 0
+def _follow(chain: Chain, trace: Trace) -> None:
+    """Finds the versions, places and dependents."""
+    writers, count = {writer_of(write) for write in chain.writes}, 0
+    chain.versions[chain.argument] = 0
     chain.places[chain.argument] = dataclasses.replace(_type(chain.argument), offset=0)
     for step in trace.steps:
-        if step.kind != "call" or step.target in calls.LAYOUT_QUERIES:
-            continue
-        used = [each for each in step.inputs if each in versions]
-        if any(versions.get(each, latest) != latest for each in _reads(step, chain)):
-            return False
-        latest += step in writers
-        if step in chain.bases or (_is_view(step) and step.args[0] in versions):
-            versions[step] = latest if step in chain.writes else max(versions[each] for each in used)
+        count += step in writers
+        used = [chain.versions[each] for each in step.inputs if each in chain.versions]
+        if step in chain.bases or (_is_view(step) and step.args[0] in chain.versions):
+            chain.versions[step] = count if step in chain.writes else max(used)
             _locate(step, chain)
-        elif used and (compat.returns_view(step.target) or calls.is_collective(step.target)):
-            return False  # It would go on to use the memory.
-        elif used or not chain.dependents.isdisjoint(step.inputs):
+        elif (
+            used or not chain.dependents.isdisjoint(step.inputs)
+        ) and step.target not in calls.LAYOUT_QUERIES:
             chain.dependents.add(step)
-    chain.aliases = set(versions)
-    returned: list[Step] = []
-    substitute(trace.results[:visible], Step, returned.append)
-    is_saved = any(isinstance(each, Step) and each in versions for each in trace.results[visible:])
-    is_stale = any(versions.get(each, latest) != latest for each in returned)
-    is_lost = any(_packet(each) in _BY_STORAGE for each in chain.dependents)
-    return not (is_saved or is_stale or is_lost) and chain.places.keys() >= chain.bases.keys()
+
+
+def _reads_only_latest(chain: Chain, trace: Trace) -> bool:
+    writers, count = {writer_of(write) for write in chain.writes}, 0
+    for step in trace.steps:
+        if any(chain.versions.get(each, count) != count for each in _reads(step, chain)):
+            return False
+        count += step in writers
+    return all(chain.versions.get(each, count) == count for each in trace.results if isinstance(each, Step))
+
+
+def _outlives_its_version(step: Step, chain: Chain) -> bool:
+    """Whether this dependent goes on to use the memory, or addresses it as traced."""
+    keeps_operand = compat.returns_view(step.target) or calls.is_collective(step.target)
+    return _packet(step) in _BY_STORAGE or (
+        keeps_operand and not chain.versions.keys().isdisjoint(step.inputs)
+    )
+
+
+def _can_share_memory(chain: Chain, trace: Trace, saved: Sequence[Any]) -> bool:
+    return (
+        chain.places.keys() >= chain.bases.keys()
+        and _reads_only_latest(chain, trace)
+        and not any(each in chain.versions for each in saved if isinstance(each, Step))
+        and not any(_outlives_its_version(each, chain) for each in chain.dependents)
+    )
 
 
 def find_chains(trace: Trace, convention: aot.Convention) -> dict[Step, Chain]:
     """By the `copy_` that ends each."""
-    visible = convention.visible if convention.kind == "forward" else len(trace.results)
+    saved = trace.results[convention.visible :] if convention.kind == "forward" else ()
     chains = {}
-    for step in trace.steps:
-        if step.target is aten.copy_.default and isinstance(step.args[0].type, TensorType):
-            chain = Chain(step.args[0])
-            if (
-                _unwind(step.args[1], chain) is chain.argument
-                and chain.writes
-                and _can_share_memory(chain, trace, visible)
-            ):
-                chains[step] = chain
+    for end in (step for step in trace.steps if step.target is aten.copy_.default):
+        chain = Chain(end.args[0])
+        if _unwind(end.args[1], chain) is chain.argument and chain.writes:
+            _follow(chain, trace)
+            if _can_share_memory(chain, trace, saved):
+                chains[end] = chain
     return chains

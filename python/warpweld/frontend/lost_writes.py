@@ -3,6 +3,8 @@
 from collections.abc import Collection
 
 from warpweld import compat
+from warpweld.compat import mutating_calls
+from warpweld.frontend.in_place import written_by
 from warpweld.lowering.table import aten
 from warpweld.trace import Step, TensorType, Trace
 
@@ -21,6 +23,18 @@ def updated_then_strided(trace: Trace, written: Collection[int]) -> set[Step]:
         if is_new and source.kind == "argument" and source.target in written:
             found.add(source)
     return found
+
+
+def viewed_by_custom_operators(trace: Trace) -> set[Step]:
+    """The arguments of which one writes a view. Tracing may fix where in the storage that view starts."""
+    found = set()
+    for step in trace.steps:
+        if mutating_calls.has_fixed_offsets(step.target, step.kwargs):
+            for base in mutating_calls.written_operands(step.target, step.kwargs, step.type).values():
+                while earlier := written_by(base):
+                    base = earlier
+                found.add(base)
+    return {step for step in found if step.kind == "argument"}
 
 
 def _has_gaps(type_: TensorType) -> bool:

@@ -26,9 +26,8 @@ class Overwriter:
         self._places = {step: place for place, step in enumerate(translator.trace.steps)}
         self._memories: dict[Chain, int] = {}  # The node of each one's latest contents.
         self.chain_of = {member: chain for chain in chains for member in chain.bases}
-        self.writing_calls: dict[Step, list[Step]] = defaultdict(
-            list
-        )  # With their results that are written operands.
+        # Each with the members that are its results.
+        self.writing_calls: dict[Step, list[Step]] = defaultdict(list)
         for member in self.chain_of:
             if member.target is operator.getitem:
                 self.writing_calls[writer_of(member)].append(member)
@@ -65,7 +64,7 @@ class Overwriter:
     def check_views(self) -> None:
         """One that was left to ATen, or is out of the kernels' reach, does not follow the writes."""
         for chain in self._chains:
-            for alias in chain.aliases:
+            for alias in chain.versions:
                 bound = self._translator.binding(alias)
                 if not isinstance(bound, Tensor) or bound.root in self._translator.exposed:
                     raise NotInPlace(chain.writes[0])
@@ -88,7 +87,7 @@ class Overwriter:
     def _write(self, step: Step, chain: Chain) -> Overwritten:
         def operand(each: Step) -> Any:
             bound = self._translator.operand(each)
-            reads_argument = each in chain.aliases or each in chain.dependents
+            reads_argument = each in chain.versions or each in chain.dependents
             return stored(bound) if reads_argument and isinstance(bound, Tensor) else bound
 
         target = self._locate(step, chain)
