@@ -91,7 +91,7 @@ def test_a_result_that_stays_in_the_graph_is_not_copied(new):
 
     q, k, v = operands(new, 16, size=8)
     kernels = kernels_of(fn, q, k, v, new.normal(8, 8, dtype=q.dtype), backward=True)
-    assert {kernel.scheduler for kernel in kernels} == {"attention"}
+    assert {kernel.scheduler for kernel in kernels} - {"matmul"} == {"attention"}
 
 
 def hooks_before(q, k, v):

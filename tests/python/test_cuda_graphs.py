@@ -448,6 +448,7 @@ def assert_gradients_are_lent(width, replays):
 
 
 @gpu
+@pytest.mark.isolated  # Blocks that other tests have left make addresses wander, until no recording is left.
 @pytest.mark.parametrize("width", [40, 500, 1500])
 def test_gradients_that_stay_on_one_stream_are_not_copied(new, replays, width):
     assert_gradients_are_lent(width, replays)
