@@ -298,15 +298,22 @@ def attempt(m, device, backend):
     ]
 
 
+def seconds_outside_tracing():
+    """Some sizes keep PyTorch's own simplifier busy for a minute, whatever the backend."""
+    return time.process_time() - sum(
+        torch._dynamo.utils.compilation_time_metrics.get("_compile.compile_inner", [])
+    )
+
+
 def judge(m, device):
     """The outcomes to count, of which the first is the module's, and the problems."""
-    start = time.process_time()
+    start = seconds_outside_tracing()
     with (
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         torch._functorch.config.patch(enable_autograd_cache=False),  # No module comes twice.
     ):
         where, problems = attempt(m, device, "warpweld")
-        if (seconds := time.process_time() - start) > MOST_SECONDS:
+        if (seconds := seconds_outside_tracing() - start) > MOST_SECONDS:
             return ["failed"], [f"it took {seconds:.0f} s", *problems]
         if not problems:
             return [f"right {where[0]}", *(f"later calls {each}" for each in where[1:])], []
