@@ -166,7 +166,7 @@ def read(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
     for node in module.graph.nodes:
         args, kwargs = substitute((node.args, node.kwargs), fx.Node, steps.__getitem__)
         if node.op == "output":
-            trace.results = tuple(args[0])
+            trace.results = tuple(args[0]) if isinstance(args[0], list | tuple) else (args[0],)
         elif node.op == "placeholder":
             value = compat.value_of(node, example_inputs[len(steps)])
             steps[node] = Step("argument", node.name, len(steps), _type_of(value))

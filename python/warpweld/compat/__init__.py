@@ -188,6 +188,12 @@ def fastest_callable(target: Any) -> Any:
     return target._op if type(target) is OpOverload else target
 
 
+def is_control_flow(target: Any) -> bool:
+    """Whether it only calls the graphs that it is given, on plain tensors."""
+    names = "invoke_subgraph", "cond", "while_loop", "while_loop_stack_output", "scan", "map_impl"
+    return isinstance(target, HigherOrderOperator) and target.name() in names
+
+
 def writes_arguments(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 

@@ -76,6 +76,8 @@ def is_fallback(step: Step) -> bool:
         or is_tile_kernel(step)
     ):
         return False
+    if compat.is_control_flow(step.target):  # A compiled body counts its own.
+        return any(isinstance(each.target, torch.fx.GraphModule) for each in step.inputs)
     if compat.returns_view(step.target) and any(
         getattr(each.type, "dtype", None) in float8.FORMATS for each in (step, *step.inputs)
     ):

@@ -1,6 +1,7 @@
 """`warpweld.explain`: what a call would run."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from warpweld._core import ProgramReport
 from warpweld.errors import UserError
 from warpweld.frontend import calls, effects, faults
 from warpweld.frontend.assemble import Translation
+from warpweld.frontend.bodies import Body, bodies_in
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.options import Options
 from warpweld.report import Fallback, Kernel, LibraryCall, Operator, Report
@@ -57,7 +59,10 @@ def explain(
 
     for number, (each, inputs) in enumerate(capture_passes(fn, args, kwargs, chosen, backward, add_untraced)):
         prefix = f"{each.convention.kind}_{number}." if number else ""
-        _add_pass(report, each, inputs, chosen.overrides.device or _architecture(inputs), prefix)
+        target = chosen.overrides.device or _architecture(inputs)
+        _add_graph(report, each, each.is_backward, functools.partial(_phases, each, inputs), target, prefix)
+        for place, body in enumerate(bodies_in(each.trace)):
+            _add_graph(report, body, each.is_backward, list, target, f"{prefix}body_{place}.")
     return report
 
 
@@ -166,13 +171,20 @@ def _phases(compiled: Pass, inputs: Sequence[Any]) -> list[int]:
     return [phase(position) for position in compiled.translation.inputs] if is_as_given else []
 
 
-def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, prefix: str) -> None:
+def _add_graph(
+    report: Report,
+    compiled: Pass | Body,
+    is_backward: bool,
+    phases: Callable[[], list[int]],
+    arch: str,
+    prefix: str,
+) -> None:
     def compile_kernels(translation: Translation) -> ProgramReport | None:
         core = translation.executable
-        return core.explain(translation.hints, _phases(compiled, inputs), arch) if core else None
+        return core.explain(translation.hints, phases(), arch) if core else None
 
     program = compiled.resilient.attempt(compile_kernels)
-    translation, steps = compiled.translation, compiled.trace.steps
+    translation, steps = compiled.resilient.translation, compiled.trace.steps
     kernels_of: dict[Step, list[int]] = {step: [] for step in steps}
     made = list(translation.other_calls)
     if program is not None:
@@ -193,7 +205,7 @@ def _add_pass(report: Report, compiled: Pass, inputs: Sequence[Any], arch: str, 
             for step in fused:
                 kernels_of[step].append(len(report.kernels))
             fields |= {"refusals": dict(fields["refusals"]), "operators": [step.op for step in fused]}
-            report.kernels.append(Kernel(**fields, backward=compiled.is_backward))
+            report.kernels.append(Kernel(**fields, backward=is_backward))
     report.fallbacks.extend(
         Fallback(step.op, reason, step.location) for step, reason in made if calls.is_fallback(step)
     )

@@ -21,6 +21,7 @@ from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError
 from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
+from warpweld.frontend.bodies import compile_bodies
 from warpweld.frontend.decompositions import decompositions
 from warpweld.frontend.donation import Donating
 from warpweld.frontend.translate import home_device
@@ -73,9 +74,7 @@ class Pass(aot.OutputCode):
             try:
                 return run(arguments)
             except StrideError as error:
-                for tensor, strides in error.wanted.items():
-                    place = self.translation.inputs[tensor]
-                    arguments[place] = saved_layouts.with_strides(arguments[place], strides)
+                saved_layouts.restride(arguments, self.translation.inputs, error)
             del arguments[len(self.trace.arguments) :]  # A Runner has appended its own.
             return run(arguments)
 
@@ -136,6 +135,7 @@ def trace_passes(
         traced = trace.read(graph, examples)
         effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
+        compile_bodies(traced, options)
         compiled = Pass(traced, convention, options)
         compiled.post_compile()
         return compiled

@@ -10,6 +10,7 @@ from warpweld import compat
 from warpweld.compat import aot
 from warpweld.errors import AssumptionError, CompilerFault, OverlapError, UserError
 from warpweld.frontend import effects, lost_writes, placement
+from warpweld.frontend.bodies import bodies_in
 from warpweld.frontend.passes import Pass, sharing_storage, trace_passes
 from warpweld.options import Options
 
@@ -82,8 +83,9 @@ def _first_that_compiles(routes: Sequence[Route], module: torch.nn.Module, optio
 
 
 def _refuse_fallbacks(passes: Sequence[Pass]) -> None:
-    for each in passes:
-        for step, reason in each.translation.fallbacks:
+    bodies = [body.resilient for each in passes for body in bodies_in(each.trace)]
+    for resilient in (*(each.resilient for each in passes), *bodies):
+        for step, reason in resilient.translation.fallbacks:
             place = f" at {step.location}" if step.location else ""
             raise UserError(f"the option 'strict' is set, but {step.op}{place} would run in ATen: {reason}.")
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from warpweld import compat
 from warpweld.compat import aot
+from warpweld.errors import StrideError
 from warpweld.lowering import convolutions
 from warpweld.lowering.own_operators import ops
 from warpweld.lowering.table import CHEAP, aten, lowering_of
@@ -66,6 +67,12 @@ def with_strides(saved: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     copy[distinct] = saved[distinct]
     return copy
+
+
+def restride(arguments: list[Any], inputs: Sequence[int], error: StrideError) -> None:
+    """Replaces the arguments that the error is about. `inputs` has the place of each of the executable's tensors."""
+    for tensor, strides in error.wanted.items():
+        arguments[inputs[tensor]] = with_strides(arguments[inputs[tensor]], strides)
 
 
 def choose(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:

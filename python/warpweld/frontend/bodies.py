@@ -1,0 +1,51 @@
+"""Compiles the graphs that regions and control flow call. PyTorch still chooses the branch and runs the loop."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from warpweld import compat, trace
+from warpweld.compat.aot import Convention
+from warpweld.errors import StrideError
+from warpweld.frontend import effects, saved_layouts
+from warpweld.frontend.faults import Resilient
+from warpweld.options import Options
+
+
+class Body(nn.Module):
+    """Stands for a graph. Blocks of one kind share a graph, and so are compiled once."""
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        super().__init__()
+        self.graph, self.meta = module.graph, module.meta  # PyTorch's operators look at these.
+        self.trace = trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
+        self._has_one_result = not isinstance(module.graph.output_node().args[0], list | tuple)
+        compile_bodies(self.trace, options)
+        self.resilient = Resilient(self.trace, Convention("inference"), options)
+
+    def forward(self, *operands: Any) -> Any:
+        try:
+            results = self.resilient(list(operands))
+        except StrideError as error:  # Nothing guards on the layout of a gradient, or of what a loop carries.
+            arguments = list(operands)
+            saved_layouts.restride(arguments, self.resilient.translation.inputs, error)
+            results = self.resilient(arguments)
+        return results[0] if self._has_one_result else tuple(results)
+
+
+def compile_bodies(graph: trace.Trace, options: Options) -> None:
+    """One with an effect stays as it is, since only a whole graph knows how to keep their order."""
+    compiled: dict[fx.GraphModule, Body] = {}
+    for step in graph.steps:
+        if compat.is_control_flow(step.target) and not effects.is_barrier(step):
+            for each in step.inputs:
+                if isinstance(module := each.target, fx.GraphModule):
+                    each.target = compiled[module] = compiled.get(module) or Body(module, options)
+
+
+def bodies_in(graph: trace.Trace) -> Iterator[Body]:
+    """Each once, with those inside it."""
+    for body in dict.fromkeys(step.target for step in graph.steps if isinstance(step.target, Body)):
+        yield body
+        yield from bodies_in(body.trace)

@@ -1,0 +1,87 @@
+"""The graphs inside regions, branches and loops."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._higher_order_ops import map as map_over
+from torch._higher_order_ops import scan
+
+import warpweld
+from harness import BOOL, F16, I64, check, check_calls, compile, counted
+
+
+def block(x, gain):
+    return x + (x.sin() * gain).softmax(-1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_region_is_compiled_once_for_all_its_uses_and_trains(new, dynamic):
+    region = torch.compiler.nested_compile_region(block)
+
+    def fn(x, first, second):
+        return region(region(x, first), second)
+
+    calls = [(new.normal(rows, 9), new.normal(9), new.normal(9)) for rows in ((4, 7) if dynamic else (4,))]
+    check_calls(fn, calls, dynamic=dynamic, backward=True)
+    assert len(warpweld.explain(fn, *calls[0]).kernels) == 1
+
+
+def test_attention_in_a_region_is_fused(new):
+    region = torch.compiler.nested_compile_region(lambda q: F.scaled_dot_product_attention(q, q, q) + 1)
+
+    def fn(q):
+        return region(region(q))
+
+    q = new.normal(1, 2, 20, 16, dtype=F16)
+    check(fn, q, tolerance=1e-2)
+    assert "attention" in {kernel.scheduler for kernel in warpweld.explain(fn, q).kernels}
+
+
+def test_each_branch_is_a_kernel_and_has_its_gradient(new):
+    def fn(taken, x, gain):
+        return torch.cond(taken, block, lambda x, gain: x.cos() * gain, (x, gain))
+
+    def in_python(taken, x, gain):
+        return block(x, gain) if taken else x.cos() * gain
+
+    calls = [(new.of(taken, BOOL), new.normal(4, 9), new.normal(9)) for taken in (True, False)]
+    check_calls(in_python, calls, compiled=compile(fn), backward=True)
+
+
+def test_a_loop_with_a_branch_inside_runs_in_kernels(new):
+    def fn(step, x):
+        def body(step, x):
+            return step + 1, torch.cond(step % 2 == 0, lambda x: x.softmax(-1), lambda x: x * 3, (x,))
+
+        return torch.while_loop(lambda step, x: step < 3, body, (step, x))
+
+    def in_python(step, x):
+        return step + 3, (x.softmax(-1) * 3).softmax(-1)
+
+    check(in_python, new.of(0, I64), new.normal(4, 9), compiled=compile(fn))
+
+
+def test_the_bodies_of_scan_and_map_run_in_kernels(new):
+    def fn(start, xs):
+        last, ys = scan(lambda carry, x: (carry * 0.5 + x, carry.sin()), start, xs)
+        return last, map_over(lambda y: y.softmax(-1), ys)
+
+    def in_python(start, xs):
+        carried = [start]
+        for x in xs:
+            carried.append(carried[-1] * 0.5 + x)
+        return carried[-1], torch.stack(carried[:-1]).sin().softmax(-1)
+
+    check(in_python, new.normal(9), new.normal(3, 9), compiled=compile(fn), backward=True)
+
+
+def test_what_a_body_leaves_to_aten_is_counted_reported_and_refused_under_strict(new):
+    def fn(taken, x):
+        return torch.cond(taken, lambda x: x.sort().values + 1, lambda x: x * 2, (x,))
+
+    args = new.of(True, BOOL), new.normal(9)
+    with counted(fallbacks=1):
+        compile(fn)(*args)
+    assert [each.op for each in warpweld.explain(fn, *args).fallbacks] == ["aten.sort.default"]
+    with pytest.raises(warpweld.UserError, match="sort"):
+        compile(fn, strict=True)(*args)
