@@ -278,7 +278,7 @@ def test_jit_fuses_flex_attention(new):
 
 def test_unfused_flex_attention_gives_a_captured_view_its_gradient(new, trains_anywhere):
     def score_mod(score, b, h, query, key, gains):
-        return (score * gains[h])[None].sum(0)
+        return torch.where(seen[key], score * gains[h] + offsets[key], 0)[None].sum(0)
 
     def attention(q, k, v, gains):
         view = gains.flatten()
@@ -286,8 +286,9 @@ def test_unfused_flex_attention_gives_a_captured_view_its_gradient(new, trains_a
 
     q, k, v = operands(new, 20, size=16)
     gains = new.normal(1, q.shape[1], dtype=q.dtype).requires_grad_()
+    seen, offsets = new.normal(k.shape[2]) > 0, new.normal(k.shape[2])
     (got,) = torch.autograd.grad(compile(attention)(q.requires_grad_(), k, v, gains).sum(), gains)
-    scores = (q @ k.mT).double() / 4 * gains.double().view(-1, 1, 1)
+    scores = torch.where(seen, (q @ k.mT).double() / 4 * gains.double().view(-1, 1, 1) + offsets, 0)
     (wanted,) = torch.autograd.grad((scores.softmax(-1) @ v.double()).sum(), gains)
     torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.05)
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +17,7 @@ from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.attention.spelling import name_of
 from warpweld.compat import pytree
 from warpweld.lowering.table import EXCUSES, STAND_INS
-from warpweld.trace import Step, TensorType
+from warpweld.trace import Step
 
 _BLOCK_UNIT = 64  # The rows of a warpgroup.
 _WHOLE_PROBLEM = 2**30  # The size of the one block that stands for no mask.
@@ -167,14 +167,13 @@ def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
 
 def _unfused_backward(step: Step) -> Callable[..., Any]:
     """PyTorch gives a captured tensor a gradient only if it requires one, which a saved view no longer does."""
-    gradients = cast(Any, step.type)[-1]
+    joint = step.args[8].target
+    gradients = joint.graph.output_node().args[0][5:]  # After those of the score and its four coordinates.
 
     def backward(*args: Any) -> Any:
         *operands, captured, of_mask = args
         pairs = zip(captured, gradients, strict=True)
-        wanting = tuple(
-            x.detach().requires_grad_() if isinstance(gradient, TensorType) else x for x, gradient in pairs
-        )
+        wanting = tuple(x.detach().requires_grad_() if gradient is not None else x for x, gradient in pairs)
         return step.target(*operands, wanting, of_mask)
 
     return backward
