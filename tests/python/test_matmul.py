@@ -101,6 +101,14 @@ def test_batches_may_have_any_strides(new):
     assert schedulers(check_generated(torch.bmm, heads_inside, shared)) == ["matmul"]
 
 
+@pytest.mark.parametrize("step", [8, 9])
+def test_a_batch_of_vectors_with_gaps_meets_one_matrix(new, step):
+    vectors, shared = small(new, 3, 40, step)[..., :1], small(new, 40, 40)
+    check_generated(
+        lambda v, m: (v.mT @ m.expand(3, 40, 40), torch.bmm(m.expand(3, 40, 40), v)), vectors, shared
+    )
+
+
 @pytest.mark.parametrize("sizes", [(33, 17, 9), (1, 131, 70), (70, 24, 1), (5, 1, 77)], ids=name_of)
 def test_sizes_need_be_no_multiples_of_eight(new, sizes):
     m, k, n = sizes

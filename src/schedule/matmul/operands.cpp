@@ -46,8 +46,12 @@ std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const
                                                   const Expr& reuse, const Target& target) {
   Facts& facts = target.facts;
   const std::size_t k = factor.shape.size() - 1;
+  // A batch of single vectors may become the rows of one matrix, which then has neighbours only along K.
+  const bool is_batch_of_vectors = k > 1 && factor.shape[0] != 1 && factor.shape[k - 1] == 1;
   const std::optional<Storage> storage =
-      storage_of(factor.shape[k - 1], factor.strides[k - 1], factor.shape[k], factor.strides[k], facts);
+      is_batch_of_vectors && factor.strides[k] != 1
+          ? std::nullopt
+          : storage_of(factor.shape[k - 1], factor.strides[k - 1], factor.shape[k], factor.strides[k], facts);
   const int unit = vector_bytes / size_of(factor.dtype);
   bool is_strided = storage.has_value();
   bool is_aligned =
