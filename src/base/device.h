@@ -26,6 +26,7 @@ struct Device {
   bool has_bulk_copy = false;  // cp.async.bulk, transaction barriers and elect.sync.
   bool has_wgmma = false;
   bool has_dependent_launch = false;
+  bool has_float8_mma = false;
   bool has_cooperative_launch = true;  // Whether a kernel's blocks may wait for all the others.
   std::int64_t band_bytes = 1 << 30;   // The most that a band of logits should take.
 

@@ -44,7 +44,7 @@ Device describe_gpu(const Driver& driver, int gpu) {
     throw SystemError(
         concat("this GPU has compute capability ", major, ".", minor, ", and warpweld needs 8.0 or later."));
   }
-  Device device = device_named(major == 8    ? "sm_80"
+  Device device = device_named(major == 8    ? (minor < 9 ? "sm_80" : "sm_89")
                                : major == 9  ? "sm_90"
                                : major == 10 ? "sm_100"
                                              : "sm_120");
