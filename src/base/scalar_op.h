@@ -19,6 +19,7 @@ enum class ScalarOp : std::uint8_t {
   Sin, Cos, Tan, Asin, Acos, Atan, Atan2, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh,
   Erf, Erfc, Erfcx, Erfinv, Lgamma, RandomWord, ToE4M3, ToE5M2, FromE4M3, FromE5M2, SameBits,
   FastDiv, FastExp, FastOnePlusErf, FastOnePlusTanh, FastOneOverOnePlusExp, FastGelu, FastGeluSlope,
+  BitsAsE4M3, BitsAsE5M2, BitsAsE8M0,
 };
 // clang-format on
 
@@ -29,7 +30,8 @@ enum class Signature : std::uint8_t {
   Bits,       // T -> T for integers and booleans.
   Predicate,  // T -> bool.
   Select,     // bool, T, T -> T.
-  Twin,       // float32 <-> int32, and float64 <-> int64.
+  Twin,       // float32 <-> int32, float64 <-> int64, and an 8-bit float -> uint8.
+  Code,       // uint8 -> the 8-bit float of that name.
 };
 
 struct ScalarOpTraits {
@@ -123,6 +125,10 @@ inline constexpr ScalarOpTraits scalar_op_table[] = {
     // Likewise, but by the lowerings of GELU, whose results are rounded at once.
     {ScalarOp::FastGelu,        "fast_gelu",          1, Signature::Float,     10, true},
     {ScalarOp::FastGeluSlope,   "fast_gelu_slope",    1, Signature::Float,     13, true},
+    // The way back from SameBits.
+    {ScalarOp::BitsAsE4M3,      "bits_as_e4m3",       1, Signature::Code,       0, false},
+    {ScalarOp::BitsAsE5M2,      "bits_as_e5m2",       1, Signature::Code,       0, false},
+    {ScalarOp::BitsAsE8M0,      "bits_as_e8m0",       1, Signature::Code,       0, false},
 };
 // clang-format on
 static_assert(rows_follow_enum_order(scalar_op_table, &ScalarOpTraits::op));

@@ -14,6 +14,8 @@ constexpr std::int64_t wrapped(std::int64_t value, DType dtype) {
     case DType::Int8: return static_cast<std::int8_t>(value);
     case DType::Int16: return static_cast<std::int16_t>(value);
     case DType::Int32: return static_cast<std::int32_t>(value);
+    case DType::UInt16: return static_cast<std::uint16_t>(value);
+    case DType::UInt32: return static_cast<std::uint32_t>(value);
     default: return value;
   }
 }

@@ -19,9 +19,11 @@ using Code = nb::dlpack::dtype_code;
 constexpr Code code_of(DType dtype) {
   switch (dtype) {
     case DType::Bool: return Code::Bool;
-    case DType::UInt8: return Code::UInt;
     case DType::BFloat16: return Code::Bfloat;
-    default: return is_float(dtype) ? Code::Float : Code::Int;
+    case DType::Float8E4M3: return Code::Float8_E4M3FN;
+    case DType::Float8E5M2: return Code::Float8_E5M2;
+    case DType::Float8E8M0: return Code::Float8_E8M0FNU;
+    default: return is_float(dtype) ? Code::Float : is_unsigned(dtype) ? Code::UInt : Code::Int;
   }
 }
 

@@ -11,7 +11,7 @@ namespace ww {
 // Integers wrap.
 template <class T>
 __device__ __forceinline__ T wrapped(Unsigned<T> bits) {
-  if constexpr (same<T, i16>)
+  if constexpr (sizeof(T) == 2)
     return T(opaque(bits));
   else
     return T(bits);

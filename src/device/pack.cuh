@@ -66,6 +66,8 @@ struct Pack {
       return widen(f16{u16(word >> lane % 2 * 16)});
     } else if constexpr (same<T, bool>) {
       return (word >> lane % 4 * 8 & 0xff) != 0;
+    } else if constexpr (is_float8<T>) {
+      return T(u8(word >> lane % 4 * 8));
     } else {
       return T(word >> lane * sizeof(T) % 4 * 8);
     }
@@ -212,7 +214,8 @@ __device__ __forceinline__ Pack<T, N> load_exactly(const T* base, Int offset, u3
   if (mask == all_lanes<N>) return load<N, From::Plain>(base, offset);
   Wide<T> values[N];
 #pragma unroll
-  for (int lane = 0; lane < N; ++lane) values[lane] = has_lane(mask, lane) ? widen(base[offset + lane]) : 0;
+  for (int lane = 0; lane < N; ++lane)
+    values[lane] = has_lane(mask, lane) ? widen(base[offset + lane]) : Wide<T>();
   return pack<T>(values);
 }
 

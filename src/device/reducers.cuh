@@ -15,7 +15,7 @@ template <class T>
 __device__ __forceinline__ T least() {
   if constexpr (is_float<T>)
     return -infinity<T>();
-  else if constexpr (same<T, bool> || same<T, u8>)
+  else if constexpr (same<T, bool> || is_unsigned<T>)
     return 0;
   else
     return T(Unsigned<T>(1) << (8 * sizeof(T) - 1));

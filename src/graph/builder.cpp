@@ -34,9 +34,14 @@ std::vector<Expr> unflatten(const Expr& position, const Shape& shape) {
   return index;
 }
 
-DType dtype_after(Signature signature, DType operand) {
+DType dtype_after(ScalarOp op, DType operand) {
+  if (op == ScalarOp::BitsAsE4M3) return DType::Float8E4M3;
+  if (op == ScalarOp::BitsAsE5M2) return DType::Float8E5M2;
+  if (op == ScalarOp::BitsAsE8M0) return DType::Float8E8M0;
+  const Signature signature = traits(op).signature;
   if (signature == Signature::Predicate) return DType::Bool;
   if (signature != Signature::Twin) return operand;
+  if (is_float8(operand)) return DType::UInt8;
   if (size_of(operand) == 4) return is_float(operand) ? DType::Int32 : DType::Float32;
   return is_float(operand) ? DType::Int64 : DType::Float64;
 }
@@ -87,7 +92,7 @@ NodeId GraphBuilder::apply(ScalarOp op, std::vector<NodeId> operands) {
   Shape shape;
   for (const NodeId operand : operands) shape = broadcast(shape, graph_[operand].shape);
   for (NodeId& operand : operands) operand = expand(operand, shape);
-  const DType dtype = dtype_after(traits(op).signature, graph_[operands.back()].dtype);
+  const DType dtype = dtype_after(op, graph_[operands.back()].dtype);
   return add(op::Elementwise{op}, dtype, std::move(shape), std::move(operands));
 }
 

@@ -1,5 +1,6 @@
 #include "graph/graph.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -21,11 +22,25 @@ double round_to_format(double value, int bits, int lowest_exponent, int highest_
   return overflows ? std::copysign(std::numeric_limits<double>::infinity(), value) : rounded;
 }
 
+// To a power of two. The sign is dropped, and a tie goes up.
+double round_to_e8m0(double value) {
+  const double magnitude = std::abs(value);
+  if (std::isnan(value) || magnitude >= 0x1.8p127) return std::numeric_limits<double>::quiet_NaN();
+  if (magnitude < 0x1p-126) return magnitude > 0x1p-127 ? 0x1p-126 : 0x1p-127;
+  return std::ldexp(1.0, std::ilogb(magnitude / 0.75));
+}
+
 double round_to(double value, DType dtype) {
   if (dtype == DType::Float64) return value;
   const double single = round_to_format(value, 24, -126, 127);  // PyTorch narrows by way of float32.
-  if (dtype == DType::Float16) return round_to_format(single, 11, -14, 15);
-  return dtype == DType::BFloat16 ? round_to_format(single, 8, -126, 127) : single;
+  switch (dtype) {
+    case DType::Float16: return round_to_format(single, 11, -14, 15);
+    case DType::BFloat16: return round_to_format(single, 8, -126, 127);
+    case DType::Float8E4M3: return round_to_format(std::clamp(single, -448.0, 448.0), 4, -6, 8);
+    case DType::Float8E5M2: return round_to_format(single, 3, -14, 15);
+    case DType::Float8E8M0: return round_to_e8m0(single);
+    default: return single;
+  }
 }
 
 // As the GPU converts: towards zero, saturating.

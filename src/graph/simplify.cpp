@@ -10,7 +10,10 @@ namespace {
 NodeId add_simplified(Graph& graph, Node node);
 
 bool holds_every_value_of(DType wide, DType narrow) {
-  if (wide == narrow || narrow == DType::Bool) return true;
+  if (wide == narrow) return true;
+  if (narrow == DType::Bool) return wide != DType::Float8E8M0;
+  if (is_unsigned(wide) && !is_unsigned(narrow)) return false;
+  if (wide == DType::Float16 && narrow == DType::Float8E8M0) return false;
   return is_float(wide) == is_float(narrow) && size_of(wide) > size_of(narrow);
 }
 

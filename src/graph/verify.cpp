@@ -11,6 +11,17 @@ using Flaw = std::optional<std::string>;
 
 Flaw unless(bool fine, std::string_view rule) { return fine ? Flaw() : Flaw(rule); }
 
+bool is_defined_for(Signature signature, DType dtype) {
+  if (is_float8(dtype)) return signature == Signature::Select || signature == Signature::Twin;
+  switch (signature) {
+    case Signature::Float: return is_float(dtype);
+    case Signature::Bits: return !is_float(dtype);
+    case Signature::Twin: return size_of(dtype) >= 4 && !is_unsigned(dtype);
+    case Signature::Code: return dtype == DType::UInt8;
+    default: return true;
+  }
+}
+
 Flaw check_elementwise(const Graph& graph, const Node& node, const ScalarOpTraits& op) {
   if (std::ssize(node.operands) != op.arity) return concat(op.name, " takes ", op.arity, " operands");
   const DType dtype = graph[node.operands.back()].dtype;
@@ -20,11 +31,7 @@ Flaw check_elementwise(const Graph& graph, const Node& node, const ScalarOpTrait
     if (graph[operand].dtype != wanted)
       return concat(op.name, " got ", graph[operand].dtype, " where it needs ", wanted);
   }
-  if ((op.signature == Signature::Float && !is_float(dtype)) ||
-      (op.signature == Signature::Bits && is_float(dtype)) ||
-      (op.signature == Signature::Twin && size_of(dtype) < 4)) {
-    return concat(op.name, " is not defined for ", dtype);
-  }
+  if (!is_defined_for(op.signature, dtype)) return concat(op.name, " is not defined for ", dtype);
   return {};
 }
 
@@ -48,7 +55,8 @@ Flaw check_view(const Graph& graph, const Node& node, const op::View& view) {
 }
 
 Flaw check_reducer(Reducer reducer, DType dtype) {
-  if (is_narrow_float(dtype)) return concat("cast ", dtype, " to float32 before a reduction or a scan");
+  if (is_narrow_float(dtype) || is_float8(dtype))
+    return concat("cast ", dtype, " to float32 before a reduction or a scan");
   const bool needs_floats =
       reducer == Reducer::Moments || reducer == Reducer::MaxAndSumExp || reducer == Reducer::LogSumExp;
   if (needs_floats && !is_float(dtype)) return concat(traits(reducer).name, " is not defined for ", dtype);
@@ -132,6 +140,9 @@ Flaw verify(const Graph& graph, NodeId id) {
   return std::visit(
       Overloaded{
           [&](const op::Elementwise& op) { return check_elementwise(graph, node, traits(op.op)); },
+          [&](const op::HostScalar&) {
+            return unless(!is_float8(node.dtype), "the host passes no 8-bit float");
+          },
           [&](const op::View& op) { return check_view(graph, node, op); },
           [&](const op::Choose& op) {
             if (op.conditions.size() + 1 != node.operands.size())

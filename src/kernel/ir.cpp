@@ -32,6 +32,7 @@ Value float_literal(double value, DType dtype) {
 Value integer_literal(std::int64_t value, DType dtype) {
   if (dtype == DType::Bool) return word(value != 0 ? "true" : "false");
   if (size_of(dtype) < 4) return word(Type(traits(dtype).cuda_name))({integer_literal(value, DType::Int32)});
+  if (dtype == DType::UInt32) return word(concat(static_cast<std::uint32_t>(value), "u"));
   const bool wide = dtype == DType::Int64;
   // The magnitude of the least integer is no literal of its type.
   if (value == (wide ? std::numeric_limits<std::int64_t>::min() : std::numeric_limits<std::int32_t>::min())) {
@@ -59,8 +60,11 @@ Value word(std::string text) { return Value({Form::Word, std::move(text), {}}); 
 
 Value literal(Scalar value, DType dtype) {
   if (!is_float(dtype)) return integer_literal(std::get<std::int64_t>(value), dtype);
-  return float_literal(std::visit([](auto number) { return static_cast<double>(number); }, value),
-                       computed_as(dtype));
+  const double real = std::visit([](auto number) { return static_cast<double>(number); }, value);
+  if (!is_float8(dtype)) return float_literal(real, computed_as(dtype));
+  const std::string_view type = traits(dtype).cuda_name;
+  if (real == 0 && !std::signbit(real)) return word(Type(type))({});
+  return word(concat("cast<", type, ">"))({float_literal(real, DType::Float32)});
 }
 
 Value prefix(std::string_view op, Value a) { return Value({Form::Prefix, std::string(op), {std::move(a)}}); }

@@ -75,7 +75,8 @@ void Definition::output(const Value& value, std::vector<Expr> strides) {
 }
 
 Value Definition::scalar(DType dtype) {
-  return cast({builder_, builder_->host_scalar(computed_as(dtype))}, dtype);
+  return cast({builder_, builder_->host_scalar(is_float8(dtype) ? DType::Float32 : computed_as(dtype))},
+              dtype);
 }
 
 void Definition::update(const Value& input, const Value& value) { builder_->update(own(input), own(value)); }

@@ -20,16 +20,21 @@ struct DTypeSpelling {
 
 // clang-format off
 constexpr DTypeSpelling spellings[] = {
-    {DType::Bool,     "Bool",     "bool"},
-    {DType::UInt8,    "UInt8",    "std::uint8_t"},
-    {DType::Int8,     "Int8",     "std::int8_t"},
-    {DType::Int16,    "Int16",    "std::int16_t"},
-    {DType::Int32,    "Int32",    "std::int32_t"},
-    {DType::Int64,    "Int64",    "std::int64_t"},
-    {DType::Float16,  "Float16",  ""},
-    {DType::BFloat16, "BFloat16", ""},
-    {DType::Float32,  "Float32",  "float"},
-    {DType::Float64,  "Float64",  "double"},
+    {DType::Bool,       "Bool",       "bool"},
+    {DType::UInt8,      "UInt8",      "std::uint8_t"},
+    {DType::Int8,       "Int8",       "std::int8_t"},
+    {DType::Int16,      "Int16",      "std::int16_t"},
+    {DType::Int32,      "Int32",      "std::int32_t"},
+    {DType::Int64,      "Int64",      "std::int64_t"},
+    {DType::Float16,    "Float16",    ""},
+    {DType::BFloat16,   "BFloat16",   ""},
+    {DType::Float32,    "Float32",    "float"},
+    {DType::Float64,    "Float64",    "double"},
+    {DType::UInt16,     "UInt16",     "std::uint16_t"},
+    {DType::UInt32,     "UInt32",     "std::uint32_t"},
+    {DType::Float8E4M3, "Float8E4M3", ""},
+    {DType::Float8E5M2, "Float8E5M2", ""},
+    {DType::Float8E8M0, "Float8E8M0", ""},
 };
 // clang-format on
 static_assert(rows_follow_enum_order(spellings, &DTypeSpelling::dtype));

@@ -186,8 +186,10 @@ cu::TensorMapType tensor_map_type(DType dtype) {
     case DType::BFloat16: return BFloat16;
     case DType::Float32: return Float32;
     case DType::Float64: return Float64;
-    case DType::Int16: return UInt16;
-    case DType::Int32: return UInt32;
+    case DType::Int16:
+    case DType::UInt16: return UInt16;
+    case DType::Int32:
+    case DType::UInt32: return UInt32;
     case DType::Int64: return UInt64;
     default: return UInt8;
   }

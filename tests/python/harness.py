@@ -118,6 +118,8 @@ def _layout(tensor, strides):
 def matching(got, want, exact, tolerance):
     if not want.is_floating_point():
         return got == want
+    if want.itemsize == 1:  # ATen has no arithmetic for 8-bit floats.
+        got, want, exact = got.float(), want.float(), True
     if exact:
         return (got == want) & (got.signbit() == want.signbit()) | got.isnan() & want.isnan()
     tolerance = TOLERANCES[want.dtype] if tolerance is None else tolerance

@@ -9,7 +9,7 @@ import torch
 
 from warpweld import compat
 from warpweld._core import Expr
-from warpweld.lowering import float8, random
+from warpweld.lowering import random
 from warpweld.lowering.table import aten
 from warpweld.lowering.value import Size, Tensor
 from warpweld.trace import Step, TensorType, substitute
@@ -78,10 +78,6 @@ def is_fallback(step: Step) -> bool:
         return False
     if compat.is_control_flow(step.target):  # A compiled body counts its own.
         return any(isinstance(each.target, torch.fx.GraphModule) for each in step.inputs)
-    if compat.returns_view(step.target) and any(
-        getattr(each.type, "dtype", None) in float8.FORMATS for each in (step, *step.inputs)
-    ):
-        return False
     return any(isinstance(each.type, TensorType | tuple) for each in (step, *step.inputs))
 
 

@@ -35,7 +35,17 @@ from warpweld.lowering.table import (
     aten,
     lowering_of,
 )
-from warpweld.lowering.value import CORE_DTYPES, Fresh, Graph, HostScalar, Size, Tensor, Unsupported, Value
+from warpweld.lowering.value import (
+    CORE_DTYPES,
+    Fresh,
+    Graph,
+    HostScalar,
+    Size,
+    Tensor,
+    Unsupported,
+    Value,
+    is_float8,
+)
 from warpweld.options import Options
 from warpweld.trace import NumberType, Step, TensorType, Trace, Type, substitute
 
@@ -230,7 +240,8 @@ class Translator:
     def _is_host_scalar(self, type_: Type) -> bool:
         if not isinstance(type_, TensorType):
             return isinstance(type_, NumberType)
-        return type_.device.type == "cpu" != self.home.type and not type_.shape and type_.dtype in CORE_DTYPES
+        is_passed = type_.dtype in CORE_DTYPES and not is_float8(type_.dtype)
+        return type_.device.type == "cpu" != self.home.type and not type_.shape and is_passed
 
     def _can_run_early(self, step: Step) -> bool:
         if step.kind != "call":

@@ -14,6 +14,12 @@ from warpweld.lowering.value import Tensor, Unsupported, Value, apply, coordinat
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+_FLOAT8_OF_BITS = {
+    torch.float8_e4m3fn: ScalarOp.bits_as_e4m3,
+    torch.float8_e5m2: ScalarOp.bits_as_e5m2,
+    torch.float8_e8m0fnu: ScalarOp.bits_as_e8m0,
+}
+
 # A float16's fields, moved up by 13 bits, are those of a float32 this many times as large.
 _HALF_SCALE = 2.0**-112
 
@@ -59,6 +65,8 @@ def bit_cast(x: Tensor, result: Result) -> Value:
     if result.dtype in _LOSSY or (x.dtype in _LOSSY and x.root.memory is not None) or 0 in result.shape:
         raise Unsupported("only a view of memory keeps its bits")
     whole = _resized(_to_integer(x), result)
+    if result.dtype in _FLOAT8_OF_BITS:
+        return apply(_FLOAT8_OF_BITS[result.dtype], whole.to(torch.uint8))
     return _same_bits(whole) if result.dtype.is_floating_point else whole.to(result.dtype)
 
 

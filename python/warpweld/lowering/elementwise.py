@@ -89,7 +89,7 @@ def _compare(scalar_op: ScalarOp, op: Operation, a: Value, b: Operand) -> Value:
     dtype = torch.result_type(_stand_in(a), _stand_in(b))
     if dtype.is_complex:
         raise Unsupported("it compares with a complex number")
-    return apply(scalar_op, a.to(dtype), op.graph.value(b, dtype))
+    return apply(scalar_op, a.to(dtype).comparable(), op.graph.value(b, dtype).comparable())
 
 
 for _target, _scalar_op in _DIRECT.items():
@@ -230,12 +230,12 @@ def copy(op: Operation, destination: Value, source: Operand, non_blocking: bool 
 
 @lowers_cheaply(aten.isnan)
 def isnan(op: Operation, x: Value) -> Value:
-    return x.differs(x)
+    return x.comparable().differs(x.comparable())
 
 
 @lowers_cheaply(aten.isinf)
 def isinf(op: Operation, x: Value) -> Value:
-    return abs(x).equals(math.inf) if x.dtype.is_floating_point else op.rounded(False)
+    return abs(x.comparable()).equals(math.inf) if x.dtype.is_floating_point else op.rounded(False)
 
 
 @lowers_cheaply(aten.signbit)

@@ -24,6 +24,7 @@ from warpweld.lowering.value import (
     coordinates,
     flat_position,
     is_float,
+    is_float8,
 )
 
 _WORD = 2**32 - 1
@@ -129,7 +130,7 @@ def _draws(*overloads: Any, template: Any) -> Any:
         @decomposes(*overloads)
         def decomposition(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
             like, *parameters = template(*args, **kwargs)
-            if generator is not None or like.dtype not in CORE_DTYPES:
+            if generator is not None or like.dtype not in CORE_DTYPES or is_float8(like.dtype):
                 return NotImplemented
             drawn = draw(like, *parameters)
             return drawn if drawn is NotImplemented else aten.copy(like, drawn)

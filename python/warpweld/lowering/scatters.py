@@ -166,7 +166,8 @@ def _put_along(
 
 @lowers(aten.index_add)
 def index_add(op: Operation, x: Value, dim: int, index: Value, source: Value, alpha: Operand = 1) -> Value:
-    return _put_along(op, x, dim, index, source * op.checked(alpha), accumulate=True)
+    is_plain = isinstance(alpha, int) and alpha == 1 and source.dtype == op.dtype
+    return _put_along(op, x, dim, index, source if is_plain else source * op.checked(alpha), accumulate=True)
 
 
 @lowers(aten.index_copy)

@@ -34,9 +34,14 @@ def math_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    """Kernels move, select and cast these, and have no arithmetic for them."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def is_float(dtype: torch.dtype) -> bool:
     """Whether it is one that kernels compute with."""
-    return dtype.is_floating_point and dtype in CORE_DTYPES
+    return dtype.is_floating_point and dtype in CORE_DTYPES and not is_float8(dtype)
 
 
 def require_fit(x: Value | Number | None, dtype: torch.dtype) -> None:
@@ -202,6 +207,9 @@ class Value:
 
     def widened(self) -> Value:
         return self.to(math_dtype(self.dtype))
+
+    def comparable(self) -> Value:
+        return self.to(torch.float32) if is_float8(self.dtype) else self
 
     # Views
 

@@ -23,6 +23,8 @@ _ALIASES = {
     "long": "int64",
 }
 
+_NAMES = [dtype.name for dtype in DType if dtype.value <= DType.float64.value]
+
 
 def _name_of(spelling: Any) -> str:
     if isinstance(spelling, DType):
@@ -52,8 +54,8 @@ class DataType(str):
 
     @property
     def core(self) -> DType:
-        if self not in DType.__members__:
-            raise UserError(f"kernels have no dtype '{self}'. They have {', '.join(DType.__members__)}.")
+        if self not in _NAMES:
+            raise UserError(f"kernels have no dtype '{self}'. They have {', '.join(_NAMES)}.")
         return DType[self]
 
     def as_torch(self) -> torch.dtype:

@@ -121,7 +121,60 @@ Slot to_float(Decoder& decoder, Type to, Type from) {
   return to.paired ? pack_halves(decoder, convert(2), first) : first;
 }
 
+// An 8-bit float. A magnitude above `largest` is a NaN, or in e5m2 the first of them an infinity.
+struct Float8 {
+  int fraction_bits, bias;
+  u32 largest;
+  bool has_infinity;
+
+  float decode(u32 code) const {
+    const u32 magnitude = code & 0x7f, one = 1U << fraction_bits;
+    const int exponent = static_cast<int>(magnitude / one);
+    float value = std::ldexp(static_cast<float>(magnitude % one + (exponent > 0 ? one : 0)),
+                             std::max(exponent, 1) - bias - fraction_bits);
+    if (magnitude > largest) value = has_infinity && magnitude == largest + 1 ? INFINITY : NAN;
+    return (code & 0x80) != 0 ? -value : value;
+  }
+
+  // To nearest, ties to even, and saturating.
+  u32 encode(float x) const {
+    if (std::isnan(x)) return 0x7f;
+    const float magnitude = std::min(std::abs(x), decode(largest));
+    const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
+    const auto steps = static_cast<u32>(std::nearbyint(std::ldexp(magnitude, fraction_bits - exponent)));
+    return (std::signbit(x) ? 0x80 : 0) + (static_cast<u32>(exponent + bias - 1) << fraction_bits) + steps;
+  }
+};
+
+constexpr Float8 float8_formats[] = {{3, 7, 0x7e, false}, {2, 15, 0x7b, true}};
+
+// A pair of 8-bit floats is made of two float32s, and makes two float16s.
+void convert_float8_pair(Decoder& decoder, u16 format) {
+  constexpr Type b16{Type::Bits, 16};
+  const Type other = decoder.take_type();
+  decoder.take_one({"rn"});
+  if (other == f32 && decoder.take("satfinite")) {
+    const auto encode = [](float high, float low, u32 which) {
+      return float8_formats[which].encode(high) << 8 | float8_formats[which].encode(low);
+    };
+    decoder.assign(decoder.apply(lanewise<float, float, u32>(encode),
+                                 {decoder.source(1, f32), decoder.source(2, f32), decoder.constant(format)}),
+                   b16);
+    return;
+  }
+  if (other != Type{Type::Float, 16, true}) decoder.reject_form();
+  const auto decode = [](u32 pair, u32 which) {
+    return to_f16(float8_formats[which].decode(pair >> 8)) << 16 | to_f16(float8_formats[which].decode(pair));
+  };
+  decoder.assign(
+      decoder.apply(lanewise<u32, u32>(decode), {decoder.source(1, b16), decoder.constant(format)}), other);
+}
+
 void decode_cvt(Decoder& decoder) {
+  if (const std::optional<u16> format = decoder.take_any({"e4m3x2", "e5m2x2"})) {
+    convert_float8_pair(decoder, *format);
+    return;
+  }
   const Type to = decoder.take_type(), from = decoder.take_type();
   if (from.paired) decoder.reject_form();
   const Slot value = to.is_float()     ? to_float(decoder, to, from)

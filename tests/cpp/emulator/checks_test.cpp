@@ -428,8 +428,8 @@ TEST(Ptx, ThatIsUnknownIsNamedWithItsLine) {
   const auto decoding = [](const std::string& body) { return [=] { module_of(body); }; };
   EXPECT_THAT(decoding("tex.1d.v4.s32.s32 %r0, %r1;"), throws_with<Fault>("'tex.1d.v4.s32.s32'", "line 5"));
   EXPECT_THAT(decoding("add.novel.s32 %r0, %r1, %r2;"), throws_with<Fault>("modifier .novel"));
-  EXPECT_THAT(decoding("cvt.rn.e4m3x2.f32 %r0, %r1, %r2;"),
-              throws_with<Fault>("'cvt.rn.e4m3x2.f32'", "type"));
+  EXPECT_THAT(decoding("cvt.rn.e2m3x2.f32 %r0, %r1, %r2;"),
+              throws_with<Fault>("'cvt.rn.e2m3x2.f32'", "type"));
   EXPECT_THAT(decoding("mov.u32 %r0, %clock;"), throws_with<Fault>("'%clock'"));
   EXPECT_THAT(decoding("call malloc;"), throws_with<Fault>("function 'malloc'"));
   EXPECT_THAT(decoding("call k;"), throws_with<Fault>("recursive"));
