@@ -1,7 +1,7 @@
 """Random sequences of calls under `cudagraphs`. One script is played twice, compiled and in eager PyTorch.
 
 A script is a list of phases. Each repeats one kind of step a few times, so that it gets recorded, and differs a little
-from the phase before it. Without a GPU nothing is recorded, and the search only checks itself.
+from the phase before it. Without a GPU, a rehearsal stands in for the capture.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
+import rehearsal
 import warpweld
 from judging import describe
 from recorded_programs import HOST, PROGRAMS, WIDTH
@@ -253,9 +254,11 @@ def judge(script, device):
     want = Player(script, compiler(script.entry) if program.is_random else lambda module: module, device, 0)
     torch.compiler.reset()
     errors.notify_once.cache_clear()
-    replays, replay = [], torch.cuda.CUDAGraph.replay
+    graphs = torch.cuda.CUDAGraph if device == "cuda" else rehearsal.Graph
+    replays, replay = [], graphs.replay
     with (
-        mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph))),
+        nullcontext() if device == "cuda" else rehearsal.rehearsing(),
+        mock.patch.object(graphs, "replay", lambda graph: replays.append(replay(graph))),
         warnings.catch_warnings(record=True) as notices,
     ):
         warnings.simplefilter("always", warpweld.Notice)

@@ -71,6 +71,9 @@ def with_effect(x):
     return x + 1
 
 
+softened = torch.compiler.nested_compile_region(lambda x: (x @ x).softmax(1))
+eigenvalues = torch.compiler.nested_compile_region(lambda x: torch.linalg.eigvalsh(x) + 1)
+
 UNSAFE = {
     "mask": (assigned_through_mask, "index_put.* waits for the GPU"),
     "nonzero": (lambda x: x[x > 0].sum(), "waits for the GPU"),
@@ -78,10 +81,12 @@ UNSAFE = {
     "fft": (lambda x: torch.fft.rfft(x).abs(), "fft.* is not known to be safe"),
     "tag": (lambda x: recorded_programs.scaled_by_host(x + 1), "scaled_by_host.* is tagged cudagraph_unsafe"),
     "effect": (with_effect, "effect.* has an effect"),
+    "solver_in_region": (lambda x: eigenvalues(x @ x.t()), "eigh.* is not known to be safe"),
     "branch": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond may do work on the host"),
 }
 SAFE = {
     "kernels": lambda x: (x @ x).softmax(1),
+    "region": lambda x: softened(softened(x) @ x),
     "custom": lambda x: recorded_programs.gram(x + 1),
     "custom_in_place": updated_by_operator,
     "sorts": lambda x: (*x.sort(1), *x.topk(2), x.kthvalue(2).values, x.median(1).values),
@@ -143,6 +148,37 @@ def test_a_graph_with_an_obstacle_runs_on_every_call(new, fn, reason, replays, m
             assert_close(compiled(x), fn(x))
     assert not replays
     torch.rand(4, device="cuda")
+
+
+def with_triton_kernel():
+    triton = pytest.importorskip("triton")
+    globals()["tl"] = tl = pytest.importorskip("triton.language")  # Where Triton looks for it.
+
+    @triton.jit
+    def double(x):
+        places = x + tl.arange(0, 64)
+        tl.store(places, tl.load(places) * 2)
+
+    def fn(x):
+        y = x + 1
+        double[(1,)](y)
+        return y.sin()
+
+    return fn
+
+
+@pytest.mark.thorough
+def test_a_triton_kernel_is_no_obstacle(new, monkeypatch):
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    assert obstacle_of(with_triton_kernel(), new.normal(64)) is None
+
+
+@gpu
+def test_a_triton_kernel_is_replayed(new, replays):
+    compiled = recorded(with_triton_kernel(), fullgraph=True)
+    for x in [new.normal(64) for _ in range(4)]:
+        assert_close(compiled(x), ((x + 1) * 2).sin())
+    assert len(replays) == 3
 
 
 # A capture that fails
@@ -605,3 +641,14 @@ def test_random_sequences_of_calls_give_eagers_results(first):
         assert not problem, script
         replayed += replays
     assert replayed
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    "seed", [2, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(3, 12))]
+)
+def test_rehearsed_sequences_of_calls_give_eagers_results(seed):
+    script = random_calls.draw(random.Random(str(seed)))
+    replays, problem = random_calls.judge(script, "cpu")
+    assert not problem, script
+    assert replays or not recorded_programs.PROGRAMS[script.program].is_recorded

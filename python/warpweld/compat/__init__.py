@@ -194,6 +194,11 @@ def is_control_flow(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() in names
 
 
+def is_region(target: Any) -> bool:
+    """Whether it calls its first argument, once."""
+    return isinstance(target, HigherOrderOperator) and target.name() == "invoke_subgraph"
+
+
 def writes_arguments(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 

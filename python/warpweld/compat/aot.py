@@ -43,6 +43,7 @@ class Convention:
     views_arguments: bool = False  # Whether a result is a view of one, which the wrapper makes again.
     views_new_values: bool = False  # Whether it is a view of one that is written, other than that one itself.
     donated: tuple[int, ...] = ()  # Arguments that nothing will read once the graph has.
+    static: tuple[int, ...] = ()  # Parameters, buffers, and what is marked with `mark_static_address`.
 
 
 def _convention(kind: str, arguments: int) -> Convention:
@@ -74,6 +75,7 @@ def _convention(kind: str, arguments: int) -> Convention:
         about.num_forward,
         bool(about.num_outputs_aliased_to_inputs),
         views_new_values=views_new_values,
+        static=tuple(tokens + i for i in about.static_input_indices),
     )
 
 

@@ -7,6 +7,15 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 
 
+def is_triton_kernel(target: Any) -> bool:
+    return target is triton_kernel_wrapper_functional
+
+
+def has_descriptors(kwargs: dict[str, Any]) -> bool:
+    """Of a call of a Triton kernel."""
+    return bool(kwargs.get("tma_descriptor_metadata"))
+
+
 def written_operands(target: Any, kwargs: dict[str, Any], results: Any) -> dict[Any, Any]:
     """By the item of the results that holds each one's clone."""
     if target is auto_functionalized_v2:

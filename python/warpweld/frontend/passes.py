@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 from collections import Counter
@@ -136,6 +137,9 @@ def trace_passes(
         effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
         compile_bodies(traced, options)
+        if convention.kind == "backward" and passes:
+            static = cudagraphs.static_among_saved(passes[0].trace, passes[0].convention, traced)
+            convention = dataclasses.replace(convention, static=static)
         compiled = Pass(traced, convention, options)
         compiled.post_compile()
         return compiled

@@ -13,8 +13,10 @@ import sympy
 import torch
 
 from warpweld import compat
+from warpweld.compat import mutating_calls
 from warpweld.frontend import calls, effects
 from warpweld.frontend.assemble import Translation
+from warpweld.frontend.bodies import Body
 from warpweld.lowering.table import aten, lowering_of
 from warpweld.trace import NumberType, OpaqueType, Step, TensorType, Trace, Type, substitute
 
@@ -50,9 +52,18 @@ def obstacle(trace: Trace, translation: Translation, home: torch.device) -> str 
     if home.type == "cuda" and torch.cuda.get_allocator_backend() != "native":
         return "PyTorch's own allocator is not in use"
     for step, _ in (*translation.externals, *translation.other_calls):
-        if flaw := _flaw_of_call(step, trace):
+        if body := _region_of(step):
+            if reason := obstacle(body.trace, body.resilient.translation, home):
+                return reason
+        elif flaw := _flaw_of_call(step, trace):
             return f"{_operator_of(step)} {flaw}"
-    used = {each for step in trace.steps for each in step.inputs}
+    # A region's graph, and the dictionary of a Triton kernel's results, are gone by the end of the call.
+    used = {
+        each
+        for step in trace.steps
+        for each in step.inputs
+        if not isinstance(each.target, Body) and not mutating_calls.is_triton_kernel(each.target)
+    }
     substitute(trace.results, Step, used.add)
     for step in trace.steps:
         if isinstance(step.type, NumberType) and step.kind == "argument" and step.type.kind is not int:
@@ -64,6 +75,12 @@ def obstacle(trace: Trace, translation: Translation, home: torch.device) -> str 
     return None
 
 
+def _region_of(step: Step) -> Body | None:
+    """Of control flow, only a region runs the same launches in every call."""
+    body = step.args[0].target if compat.is_region(step.target) else None
+    return body if isinstance(body, Body) else None
+
+
 def _operator_of(step: Step) -> Any:
     """One that writes to its arguments comes wrapped by functionalization."""
     return step.args[0] if step.op.startswith("auto_functionalized") else step.target
@@ -73,6 +90,10 @@ def _flaw_of_call(step: Step, trace: Trace) -> str | None:
     operator = _operator_of(step)
     if effects.is_barrier(step):
         return "has an effect"
+    if mutating_calls.is_triton_kernel(operator):
+        return (
+            "builds tensor descriptors on the host" if mutating_calls.has_descriptors(step.kwargs) else None
+        )
     if isinstance(operator, compat.HigherOrderOperator):
         return "may do work on the host"
     if not isinstance(operator, compat.OpOverload):

@@ -5,6 +5,7 @@ memory. Saved activations and gradients are as large as the model, so they are l
 """
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,8 @@ class _Results:
             narrowest = min((results[place] for place in places), key=Tensor.element_size)
             whole = narrowest.new_empty(0).set_(storage)
             (self._copied if places[0] < visible else self._lent).append((whole, views(places, whole)))
+        self.lent_bytes = sum(whole.nbytes for whole, _ in self._lent)
+        self.nbytes = self.lent_bytes + sum(whole.nbytes for whole, _ in self._copied)
 
     def lent_storages(self) -> list[UntypedStorage]:
         return [whole.untyped_storage() for whole, _ in self._lent]
@@ -152,16 +155,20 @@ class Recording:
         calls_pytorch = any(
             step.target is not seeds for step, _ in (*translation.externals, *translation.other_calls)
         )
+        reserved = torch.cuda.memory_reserved(stream.device)
         try:
             self._graph, results = recorder.capture(
-                lambda: translation.run(given.copy()), calls_pytorch, pool
+                functools.partial(translation.run, given.copy()), calls_pytorch, pool
             )
         finally:
             self._launches = stats().launches - before.launches
             self._fallbacks = stats().fallbacks - before.fallbacks
             self._count(-1)
         self._results = _Results(results, given, visible)
-        self.loan = Loan(self._results.lent_storages(), recorder, self._graph.pool())
+        self._loan = Loan(self._results.lent_storages(), recorder, self._graph.pool())
+        # A shared pool need not grow to take the results.
+        pool_bytes = max(torch.cuda.memory_reserved(stream.device) - reserved, self._results.nbytes)
+        self._bytes = pool_bytes + sum(buffer.nbytes for buffer in self._buffers.values())
 
     def _count(self, times: int) -> None:
         runtime().count_launches(times * self._launches)
@@ -172,8 +179,14 @@ class Recording:
         is_idle = stream_handle == self._stream_handle and not self._results.lent_storages()
         return self._graph.pool() if is_idle else None
 
-    def fits(self, addresses: Mapping[int, int], stream_handle: int) -> bool:
-        return stream_handle == self._stream_handle and self.fixed.items() <= addresses.items()
+    def is_held(self) -> bool:
+        return self._loan.is_held()
+
+    def reclaim(self) -> bool:
+        return self._loan.reclaim()
+
+    def idle_bytes(self) -> int:
+        return self._bytes - self._results.lent_bytes * self.is_held()
 
     def can_copy_in(self, addresses: Mapping[int, int]) -> bool:
         """A copy would hide from the executable that an argument has no memory, or overlaps one that is written."""
@@ -187,7 +200,7 @@ class Recording:
             buffer.copy_(compat.reinterpret(arguments[i], buffer.shape, (1,), 0))
         self._graph.replay()
         self._count(1)
-        self.loan.begin(lends_to_user)
+        self._loan.begin(lends_to_user)
         results = self._results.make(arguments)
         arguments.clear()
         return results
