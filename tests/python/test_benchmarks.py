@@ -76,3 +76,11 @@ def test_a_dry_run_checks_each_plan(tmp_path):
     rows = score.read([results])
     assert {row["plan"] for row in rows} == {None, 0, 1} and all(map(score.is_correct, rows))
     assert "registers" in score.plans(rows)
+
+
+@pytest.mark.thorough
+def test_a_dry_run_decodes_with_each_model(tmp_path):
+    results = tmp_path / "decoding.jsonl"
+    command = [sys.executable, "-m", "benchmarks.decoding", "--dry-run", "--out", results]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    assert all(row["launches"] and not row["fallbacks"] for row in score.read([results]))

@@ -1,0 +1,260 @@
+"""Times the decoding of Llama models with random weights and a static cache, on the GPU. It needs transformers.
+
+    python -m benchmarks.decoding --against eager inductor inductor-graphs
+
+A step is one call of the model with one new token for each sequence, by the wall clock. Its floor is the weights that
+it reads and the filled part of the cache, over the copy bandwidth of the same run. `generate` serves ten requests of
+different lengths, and its rate is that of the last eight. Each contender has a process of its own for each case.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import Tensor, nn
+
+import warpweld
+from benchmarks.worker import CallFailed, Worker
+from warpweld import compat, timing
+
+Row = dict[str, Any]
+
+COMPILERS = {
+    "warpweld": {"backend": "warpweld", "mode": "default"},
+    "warpweld-graphs": {"backend": "warpweld", "mode": "reduce-overhead"},
+    "inductor": {"backend": "inductor", "mode": "default"},
+    "inductor-graphs": {"backend": "inductor", "mode": "reduce-overhead"},
+}
+
+GROUP = 128  # The weights that share a scale.
+WARMUPS = 4
+LARGEST_ERROR = 5e-2  # Of bfloat16 logits, against eager's.
+
+# The lengths of each request's prompt and of its answer.
+REQUESTS = (
+    (24, 64), (180, 96), (7, 128), (333, 48), (64, 200), (512, 32), (41, 150), (97, 77), (256, 256), (13, 111)
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Llama:
+    layers: int
+    width: int
+    hidden: int
+    is_tied: bool
+    heads: int = 32
+    key_heads: int = 8
+    words: int = 128256
+
+
+LLAMA_1B = Llama(16, 2048, 8192, is_tied=True)
+LLAMA_8B = Llama(32, 4096, 14336, is_tied=False)
+TINY = Llama(1, GROUP, GROUP, is_tied=True, heads=4, key_heads=2, words=96)
+
+
+@dataclass(frozen=True)
+class Case:
+    llama: Llama
+    batch: int = 1
+    room: int = 1024  # In the cache, for each sequence.
+    filled: int = 512
+    is_int4: bool = False
+    requests: tuple[tuple[int, int], ...] = ()  # With none, single steps are timed.
+
+    def small(self) -> "Case":
+        requests = tuple((2 + prompt % 20, 3 + answer % 3) for prompt, answer in self.requests)
+        return dataclasses.replace(
+            self, llama=TINY, batch=min(self.batch, 2), room=32, filled=8, requests=requests
+        )
+
+
+CASES = {
+    "llama_1b": Case(LLAMA_1B),
+    "llama_1b_batch_32": Case(LLAMA_1B, batch=32, room=2048),
+    "llama_8b": Case(LLAMA_8B),
+    "llama_8b_int4": Case(LLAMA_8B, is_int4=True),
+    "generate_1b": Case(LLAMA_1B, requests=REQUESTS),
+}
+
+
+class Int4Linear(nn.Module):
+    """Two random weights to a byte, as large as those that it replaces."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        rows, columns = linear.weight.shape
+        self.packed = nn.Buffer(torch.randint(256, (rows, columns // 2), dtype=torch.uint8))
+        self.scales = nn.Buffer(linear.weight.detach().unflatten(1, (-1, GROUP)).std(2, keepdim=True) / 4.6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = torch.stack((self.packed & 15, self.packed >> 4), -1).flatten(1).to(x.dtype) - 7.5
+        return F.linear(x, (levels.unflatten(1, (-1, GROUP)) * self.scales).flatten(1))
+
+
+def build(case: Case) -> Any:
+    llama = case.llama
+    config = hf.LlamaConfig(
+        num_hidden_layers=llama.layers,
+        hidden_size=llama.width,
+        intermediate_size=llama.hidden,
+        num_attention_heads=llama.heads,
+        num_key_value_heads=llama.key_heads,
+        vocab_size=llama.words,
+        tie_word_embeddings=llama.is_tied,
+        eos_token_id=None,
+    )
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    layers = model.model.layers
+    for name, module in list(layers.named_modules()):
+        if case.is_int4 and isinstance(module, nn.Linear):
+            layers.set_submodule(name, Int4Linear(module))
+    return model
+
+
+def least_bytes(case: Case, model: Any) -> int:
+    """Of an embedding that is not also the head, a step reads next to nothing."""
+    llama = case.llama
+    weights: int = sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+    unread: int = 0 if llama.is_tied else model.get_input_embeddings().weight.nbytes
+    cached = 2 * llama.layers * case.batch * case.filled * llama.key_heads * llama.width // llama.heads
+    return weights - unread + cached * torch.bfloat16.itemsize
+
+
+def seconds(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def time_steps(case: Case, model: Any, contender: str, steps: int) -> Row:
+    cache = hf.StaticCache(model.config, max_cache_len=case.room)
+    tokens = torch.randint(case.llama.words, (case.batch, case.filled + 1), device=model.device)
+    prompt, token = tokens[:, :-1], tokens[:, -1:].contiguous()
+    model(input_ids=prompt, past_key_values=cache, logits_to_keep=1)
+    compiled = torch.compile(model, **COMPILERS[contender]) if contender in COMPILERS else model  # type: ignore[call-overload]
+
+    def decode(call: Any, count: int) -> Tensor:
+        """From the same place in the cache each time."""
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(case.filled)
+        for _ in range(count):
+            torch.compiler.cudagraph_mark_step_begin()
+            logits: Tensor = call(input_ids=token, past_key_values=cache).logits
+        return logits
+
+    first_call = seconds(lambda: decode(compiled, 1))
+    got, want = (decode(call, WARMUPS).float() for call in (compiled, model))
+    step = statistics.median(seconds(lambda: decode(compiled, steps)) for _ in range(5)) / steps
+    return {"first_call_s": first_call, "error": ((got - want).norm() / want.norm()).item(), "ms": 1e3 * step}
+
+
+def time_requests(case: Case, model: Any, contender: str) -> Row:
+    settings: Row = {"disable_compile": True}
+    if contender in COMPILERS:
+        settings = {"compile_config": hf.CompileConfig(**COMPILERS[contender])}
+        settings["compile_config"]._compile_all_devices = True
+    generate = functools.partial(model.generate, cache_implementation="static", do_sample=False, **settings)
+    times, compiles = [], []
+    for prompt, answer in case.requests:
+        tokens = torch.randint(case.llama.words, (1, prompt), device=model.device)
+        times.append(seconds(functools.partial(generate, tokens, max_new_tokens=answer)))
+        compiles.append(compat.count_graphs() + warpweld.stats().compiles)
+    return {
+        "first_call_s": times[0],
+        "tokens_per_s": sum(answer for _, answer in case.requests[2:]) / sum(times[2:]),
+        "late_compiles": compiles[-1] - compiles[1],  # Graphs, and warpweld's kernels.
+    }
+
+
+@torch.no_grad()
+def measure(name: str, contender: str, dry_run: bool) -> Row:
+    case, before = CASES[name].small() if dry_run else CASES[name], warpweld.stats()
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    bandwidth = float("inf") if dry_run else timing.copy_bytes_per_microsecond()
+    with torch.device("cpu" if dry_run else "cuda"):
+        model = build(case)
+    if case.requests:
+        row = time_requests(case, model, contender)
+    else:
+        row = time_steps(case, model, contender, steps=1 if dry_run else 20)
+        row["floor_ms"] = least_bytes(case, model) / bandwidth / 1e3
+    after = warpweld.stats()
+    return row | {
+        "launches": after.launches - before.launches,
+        "fallbacks": after.fallbacks - before.fallbacks,
+    }
+
+
+def set_up(dry_run: bool) -> None:
+    if dry_run:
+        os.environ["WARPWELD_DEVICE"] = "emulator"
+
+
+def describe(row: Row, dry_run: bool) -> str:
+    if "failed" in row:
+        return str(row["failed"])
+    if dry_run:
+        return f"{row['launches']} launches, {row['fallbacks']} fallbacks"
+    figures = (
+        f"{row['ms']:.3f} ms, {row['floor_ms'] / row['ms']:.2f} of the floor"
+        if "ms" in row
+        else f"{row['tokens_per_s']:.0f} tokens/s, {row['late_compiles']} compiles after the second request"
+    )
+    return f"{figures}; first call {row['first_call_s']:.1f} s; {row['fallbacks']} fallbacks"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", default=list(CASES), choices=CASES)
+    add("--against", nargs="+", default=[], choices=["eager", "warpweld", "inductor", "inductor-graphs"])
+    add("--timeout", type=float, default=600, help="seconds after which a case counts as hung")
+    add("--out", default="decoding.jsonl")
+    add("--dry-run", action="store_true", help="check tiny versions in the emulator, and time nothing")
+    options = parser.parse_args()
+    if not options.dry_run and not torch.cuda.is_available():
+        parser.error("there is no GPU. --dry-run needs none")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    rows = [
+        {"name": name, "contender": c} for name in options.only for c in ("warpweld-graphs", *options.against)
+    ]
+    worker = Worker(functools.partial(set_up, options.dry_run))
+    with open(options.out, "w") as out:
+        for row in rows:
+            try:
+                row |= worker.call(options.timeout, measure, row["name"], row["contender"], options.dry_run)
+            except CallFailed as reason:
+                row["failed"] = str(reason)
+            if not row.get("error", 0) <= LARGEST_ERROR:
+                row["failed"] = f"wrong by {row['error']:.0e}"
+            if not options.dry_run:
+                worker.stop()
+            print(f"{row['name']:20}{row['contender']:18}{describe(row, options.dry_run)}", flush=True)
+            print(json.dumps(row), file=out, flush=True)
+    worker.stop()
+    return 1 if any("failed" in row for row in rows) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
