@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -50,6 +50,20 @@ class OpaqueType:
 
 
 Type: TypeAlias = "TensorType | NumberType | OpaqueType | tuple[Type, ...] | None"
+
+
+def symbols_in(type_: Type) -> set[sympy.Symbol]:
+    return {symbol for number in _numbers_in(type_) for symbol in getattr(number, "free_symbols", ())}
+
+
+def _numbers_in(type_: Type) -> Iterator[Any]:
+    if isinstance(type_, tuple):
+        for each in type_:
+            yield from _numbers_in(each)
+    elif isinstance(type_, TensorType):
+        yield from (*type_.shape, *type_.strides)
+    elif isinstance(type_, NumberType):
+        yield type_.expression
 
 
 def location_in(stack_trace: str) -> str:

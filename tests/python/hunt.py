@@ -24,6 +24,7 @@ SEARCHES = {
     "programs": "random_programs",
     "products": "random_products",
     "losses": "random_losses",
+    "selections": "random_selections",
     "shapes": "random_shapes",
     "modules": "random_modules",
     "attention": "random_attention",

@@ -76,7 +76,7 @@ eigenvalues = torch.compiler.nested_compile_region(lambda x: torch.linalg.eigval
 
 UNSAFE = {
     "mask": (assigned_through_mask, "index_put.* waits for the GPU"),
-    "nonzero": (lambda x: x[x > 0].sum(), "waits for the GPU"),
+    "nonzero": (lambda x: x[x > 0].exp(), "waits for the GPU"),
     "solver": (lambda x: torch.linalg.eigvalsh(x @ x.t()), "eigh.* is not known to be safe"),
     "fft": (lambda x: torch.fft.rfft(x).abs(), "fft.* is not known to be safe"),
     "tag": (lambda x: recorded_programs.scaled_by_host(x + 1), "scaled_by_host.* is tagged cudagraph_unsafe"),

@@ -43,6 +43,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as sympy_functions
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 __all__ = [
     "HigherOrderOperator",
@@ -92,6 +93,12 @@ def would_drop_a_scalar_update(module: fx.GraphModule) -> bool:
     return any(isinstance(getattr(value_of(node), "item_memo", None), torch.SymFloat) for node in unused)
 
 
+def describe_like(node: fx.Node, model: fx.Node, value: Any) -> None:
+    """For a new node of a traced graph, which does part of the model's work."""
+    about_value = "val", "example_value", "tensor_meta", "unbacked_bindings"
+    node.meta = {key: each for key, each in model.meta.items() if key not in about_value} | {"val": value}
+
+
 def expression_of(number: Any) -> Any:
     """The sympy expression of a symbolic number, or a plain number as it is."""
     if not isinstance(number, SYMBOLIC_NUMBERS):
@@ -105,6 +112,12 @@ def shape_of(node: fx.Node) -> tuple[Any, ...]:
     return tuple(map(expression_of, getattr(value_of(node), "shape", ())))
 
 
+def strides_of(node: fx.Node) -> tuple[Any, ...]:
+    """Likewise, but for those of axes of size 1, which mean nothing."""
+    pairs = zip(shape_of(node), value_of(node).stride(), strict=True)
+    return tuple(expression_of(stride) for size, stride in pairs if size != 1)
+
+
 def hint_of(number: Any, default: int) -> int:
     """The value in the call that is being traced, asked without a guard. One that depends on data has none."""
     hint = number.node.hint if isinstance(number, SYMBOLIC_NUMBERS) else number
@@ -113,6 +126,19 @@ def hint_of(number: Any, default: int) -> int:
 
 def depends_on_data(number: Any) -> bool:
     return isinstance(number, SYMBOLIC_NUMBERS) and number.node.hint is None
+
+
+def has_size_from_data(tensor: torch.Tensor) -> bool:
+    return any(map(depends_on_data, tensor.shape))
+
+
+def is_from_data(symbol: sympy.Symbol) -> bool:
+    return bool(symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)))
+
+
+def is_known(condition: Any) -> bool:
+    """Whether it holds in every call. Asking adds no guard."""
+    return statically_known_true(condition)
 
 
 def is_ragged(value: Any) -> bool:

@@ -7,9 +7,8 @@ from torch import fx, nn
 
 from warpweld import compat, trace
 from warpweld.compat.aot import Convention
-from warpweld.errors import StrideError
-from warpweld.frontend import effects, saved_layouts
-from warpweld.frontend.faults import Resilient
+from warpweld.frontend import effects
+from warpweld.frontend.islands import Island, outline_islands
 from warpweld.options import Options
 
 
@@ -22,15 +21,12 @@ class Body(nn.Module):
         self.trace = trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
         self._has_one_result = not isinstance(module.graph.output_node().args[0], list | tuple)
         compile_bodies(self.trace, options)
-        self.resilient = Resilient(self.trace, Convention("inference"), options)
+        outline_islands(self.trace, Convention("inference"), options)
+        self._compiled = Island(self.trace, options)
+        self.resilient = self._compiled.resilient
 
     def forward(self, *operands: Any) -> Any:
-        try:
-            results = self.resilient(list(operands))
-        except StrideError as error:  # Nothing guards on the layout of a gradient, or of what a loop carries.
-            arguments = list(operands)
-            saved_layouts.restride(arguments, self.resilient.translation.inputs, error)
-            results = self.resilient(arguments)
+        results = self._compiled(*operands)
         return results[0] if self._has_one_result else tuple(results)
 
 
@@ -44,8 +40,8 @@ def compile_bodies(graph: trace.Trace, options: Options) -> None:
                     each.target = compiled[module] = compiled.get(module) or Body(module, options)
 
 
-def bodies_in(graph: trace.Trace) -> Iterator[Body]:
+def bodies_in(graph: trace.Trace) -> Iterator[Body | Island]:
     """Each once, with those inside it."""
-    for body in dict.fromkeys(step.target for step in graph.steps if isinstance(step.target, Body)):
+    for body in dict.fromkeys(step.target for step in graph.steps if isinstance(step.target, Body | Island)):
         yield body
         yield from bodies_in(body.trace)

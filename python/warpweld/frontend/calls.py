@@ -12,7 +12,7 @@ from warpweld._core import Expr
 from warpweld.lowering import random
 from warpweld.lowering.table import aten
 from warpweld.lowering.value import Size, Tensor
-from warpweld.trace import Step, TensorType, substitute
+from warpweld.trace import Step, TensorType, Trace, substitute, symbols_in
 
 _LIBRARY_NAMES = """mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm _scaled_mm _scaled_mm_v2
     _grouped_mm _scaled_grouped_mm convolution _convolution convolution_backward"""
@@ -34,6 +34,12 @@ _FASTER: dict[Any, Callable[..., Any]] = {
     aten.addmm.default: torch.addmm,
     aten.convolution.default: torch.convolution,
 }
+
+
+class Subgraph:
+    """What is called in place of a graph that has a translation of its own, and counts its own fallbacks."""
+
+    trace: Trace
 
 
 def is_library(target: Any) -> bool:
@@ -74,8 +80,13 @@ def is_fallback(step: Step) -> bool:
         step.target in (operator.getitem, random.seeds, aten.view.dtype)
         or is_library(step.target)
         or is_tile_kernel(step)
+        or isinstance(step.target, Subgraph)
     ):
         return False
+    if step.target in LAYOUT_QUERIES or compat.returns_view(step.target):
+        symbols = (symbol for each in (step, *step.inputs) for symbol in symbols_in(each.type))
+        if any(map(compat.is_from_data, symbols)):
+            return False
     if compat.is_control_flow(step.target):  # A compiled body counts its own.
         return any(isinstance(each.target, torch.fx.GraphModule) for each in step.inputs)
     return any(isinstance(each.type, TensorType | tuple) for each in (step, *step.inputs))

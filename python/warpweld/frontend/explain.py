@@ -15,6 +15,7 @@ from warpweld.errors import UserError
 from warpweld.frontend import calls, effects, faults
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.bodies import Body, bodies_in
+from warpweld.frontend.islands import Island
 from warpweld.frontend.passes import Pass, trace_passes
 from warpweld.options import Options
 from warpweld.report import Fallback, Kernel, LibraryCall, Operator, Report
@@ -173,7 +174,7 @@ def _phases(compiled: Pass, inputs: Sequence[Any]) -> list[int]:
 
 def _add_graph(
     report: Report,
-    compiled: Pass | Body,
+    compiled: Pass | Body | Island,
     is_backward: bool,
     phases: Callable[[], list[int]],
     arch: str,

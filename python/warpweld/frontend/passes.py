@@ -20,11 +20,12 @@ from warpweld.attention import drop_copies_of_results, fusing_attention
 from warpweld.compat import aot
 from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError
-from warpweld.frontend import cudagraphs, effects, faults, placement, saved_layouts, saving, seeds
+from warpweld.frontend import cudagraphs, effects, faults, masks, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.bodies import compile_bodies
 from warpweld.frontend.decompositions import decompositions
 from warpweld.frontend.donation import Donating
+from warpweld.frontend.islands import outline_islands, sparing_empty_tensors
 from warpweld.frontend.translate import home_device
 from warpweld.lowering.table import COMPOSITES, CORRECTIONS
 from warpweld.options import Options
@@ -60,6 +61,7 @@ class Pass(aot.OutputCode):
             self.run = self._replayed()
         elif self.is_backward:
             self.run = Donating(self.resilient, self.trace, self.convention, self.options)
+        self.run = sparing_empty_tensors(self.run, self.trace, self.convention, self.options)
         if self.is_backward:
             self.run = _outside_autocast(self._taking_any_gradients(self._taking_any_strides(self.run)))
         _passes.get([]).append(self)
@@ -122,6 +124,7 @@ def _outside_autocast(run: cudagraphs.Run) -> cudagraphs.Run:
 
 
 def _prepare_joint(joint: fx.GraphModule) -> None:
+    masks.rewrite_selections(joint.graph)
     seeds.keep_seeds(joint)
     drop_copies_of_results(joint.graph)
     saving.mask_by_arguments(joint.graph)
@@ -133,10 +136,13 @@ def trace_passes(
     """Returns AOTAutograd's callable, and the forward pass with the backward pass if there is one."""
 
     def compile_pass(convention: Convention, graph: fx.GraphModule, examples: Sequence[Any]) -> Pass:
+        if convention.kind == "inference":
+            masks.rewrite_selections(graph.graph)
         traced = trace.read(graph, examples)
         effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
         compile_bodies(traced, options)
+        outline_islands(traced, convention, options)
         if convention.kind == "backward" and passes:
             static = cudagraphs.static_among_saved(passes[0].trace, passes[0].convention, traced)
             convention = dataclasses.replace(convention, static=static)

@@ -6,7 +6,6 @@ recorded only if it is known to be safe. Generated kernels always are.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -18,7 +17,7 @@ from warpweld.frontend import calls, effects
 from warpweld.frontend.assemble import Translation
 from warpweld.frontend.bodies import Body
 from warpweld.lowering.table import aten, lowering_of
-from warpweld.trace import NumberType, OpaqueType, Step, TensorType, Trace, Type, substitute
+from warpweld.trace import NumberType, OpaqueType, Step, TensorType, Trace, substitute, symbols_in
 
 # ATen's operators that only launch kernels, beyond those with a lowering or one of the tags.
 _SAFE_TAGS = {torch.Tag.pointwise, torch.Tag.reduction, torch.Tag.view_copy}
@@ -138,17 +137,3 @@ def _has_new_sizes(step: Step, trace: Trace) -> bool:
     return not symbols_in(step.type) <= {
         symbol for size in trace.known for symbol in sympy.S(size).free_symbols
     }
-
-
-def symbols_in(type_: Type) -> set[sympy.Symbol]:
-    return {symbol for number in _numbers_in(type_) for symbol in getattr(number, "free_symbols", ())}
-
-
-def _numbers_in(type_: Type) -> Iterator[Any]:
-    if isinstance(type_, tuple):
-        for each in type_:
-            yield from _numbers_in(each)
-    elif isinstance(type_, TensorType):
-        yield from (*type_.shape, *type_.strides)
-    elif isinstance(type_, NumberType):
-        yield type_.expression

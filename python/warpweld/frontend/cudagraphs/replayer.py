@@ -11,13 +11,13 @@ from warpweld import compat
 from warpweld.compat import cuda
 from warpweld.compat.aot import Convention
 from warpweld.errors import CompilerFault, UserError, notify_once
-from warpweld.frontend.cudagraphs.obstacles import obstacle, symbols_in
+from warpweld.frontend.cudagraphs.obstacles import obstacle
 from warpweld.frontend.cudagraphs.policy import Addresses, Policy
 from warpweld.frontend.cudagraphs.recording import Recording
 from warpweld.frontend.faults import Resilient
 from warpweld.host import count_dispatch_modes
 from warpweld.lowering.table import aten
-from warpweld.trace import NumberType, Step, TensorType, Trace
+from warpweld.trace import NumberType, Step, TensorType, Trace, symbols_in
 
 _IDLE_SHARE_OF_MEMORY = 1 / 8  # For the recordings of one pass, besides the newest.
 
