@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks import programs as p
 from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTION
+from benchmarks.few_rows import FEW_ROWS
 from benchmarks.irregular import IRREGULAR
 from benchmarks.products import PRODUCT_SHAPES, PRODUCTS
 from benchmarks.workload import Function, Tensors, Workload, affine
@@ -178,6 +179,7 @@ SUITES = {
     "flex": FLEX,
     "products": PRODUCTS,
     "product_shapes": PRODUCT_SHAPES,
+    "few_rows": FEW_ROWS,
     "huge": HUGE,
     "resnet": RESNET,
     "resnet_nhwc": RESNET_NHWC,

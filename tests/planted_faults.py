@@ -46,6 +46,8 @@ FAULTS = [
     Fault("update_fused_with_its_readers", "src/fusion/merge.cpp", " || !overwrites_safely(merged)", " || (overwrites_safely(merged) && false)", "test_operators.py::test_an_input_is_replaced_by_a_function_of_its_other_elements"),
     Fault("workspace_not_cleared", "src/program/execution.cpp", "clear({pool.data, binding_.pool_bytes}, launcher_.stream())", "mark_unwritten({pool.data, binding_.pool_bytes})", every_plan("reduction-everything")),
     Fault("buffer_freed_early", "src/program/variant.cpp", "steps_needed[index_of(buffer)] = step + 1;", "steps_needed[index_of(buffer)] = step;", "test_interface.py::test_all_around_an_unknown_operator_still_fuses"),
+    Fault("written_weights_loaded_early", "src/fusion/partition.cpp", "buffers[index_of(id)].is_constant = false;", "(void)id;", "test_skinny_gemm.py::test_a_weight_that_the_program_writes_is_not_loaded_early"),
+    Fault("early_loads_after_a_foreign_kernel", "src/program/launcher.cpp", "source.grid.loads_early && !follows_own_kernel_", "false", "test_skinny_gemm.py::test_a_weight_that_another_kernel_has_just_written_is_not_loaded_early"),
     Fault("contracted_arithmetic", "src/runtime/nvrtc.cpp", '"--fmad=false"', '"--fmad=true"', "test_operators.py::test_a_chain_of_sums_and_products_rounds_where_eager_does"),
 ]
 # fmt: on

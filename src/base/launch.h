@@ -25,6 +25,7 @@ struct MemoryRange {
   bool written = false;
   // It is only read, and none of its elements is written, even if others between them are.
   bool is_apart = false;
+  bool is_settled = false;  // No launch that may still run writes it.
 };
 
 }  // namespace warpweld

@@ -138,6 +138,17 @@ __device__ __forceinline__ void vector_load_async(SharedAddress target, const vo
                : "memory");
 }
 
+// The same for 4 aligned bytes, by way of L1.
+__device__ __forceinline__ void word_load_async(SharedAddress target, const void* source, u32 bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target.bits), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+// L2 is coherent, so this is harmless whoever writes the line.
+__device__ __forceinline__ void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 __device__ __forceinline__ void vector_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the last `Pending`. Other threads see them after a barrier.

@@ -3,6 +3,15 @@
 
 namespace ww {
 
+#ifdef WW_DEPENDENT
+inline constexpr bool is_dependent_launch = true;
+#else
+inline constexpr bool is_dependent_launch = false;
+#endif
+
+// In a dependent launch, the wait takes the place of this call.
+__device__ __forceinline__ void end_of_early_loads() {}
+
 template <class T>
 __device__ __forceinline__ void may_have_changed(const T* pointer) {
   asm volatile("" ::"l"(pointer) : "memory");

@@ -50,6 +50,13 @@ __device__ __forceinline__ u32 load_shared(SharedAddress source) {
   return word;
 }
 
+__device__ __forceinline__ void load_shared(u32* four_words, SharedAddress source) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four_words[0]), "=r"(four_words[1]), "=r"(four_words[2]), "=r"(four_words[3])
+               : "r"(source.bits)
+               : "memory");
+}
+
 __device__ __forceinline__ void store_shared(SharedAddress target, float x, float y) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(target.bits), "f"(x), "f"(y) : "memory");
 }

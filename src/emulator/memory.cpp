@@ -25,7 +25,7 @@ Space resolve(Space space, u64 address) {
 // A dependent launch may start while the previous one still reads or writes any of its arguments.
 void check_previous_launch_is_over(Warp& warp, const MemoryRange& argument) {
   Launch& launch = *warp.launch;
-  if (!launch.shape.dependent ||
+  if (!launch.shape.dependent || argument.is_settled ||
       warp.timeline.follows({warp.timeline.agent().cluster, launch.previous_launch()}, 1))
     return;
   if (!launch.racing_pairs.emplace(warp.instruction_index(), ~0U).second) return;

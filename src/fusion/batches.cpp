@@ -180,11 +180,9 @@ FusedStep together(std::vector<FusedStep> steps, const Facts& facts) {
 std::vector<FusedStep> sharing_launch(std::vector<FusedStep> steps, const std::vector<Task>& gemms,
                                       const Target& target) {
   if (steps.size() == 1) return steps;
-  std::vector<Segment> segments;
   std::vector<Schedule> apart;
-  for (const Task& gemm : gemms) segments.push_back(std::get<Loop>(gemm.work).segment);
   for (const FusedStep& step : steps) apart.push_back(step.schedule);
-  std::optional<Schedule> shared = schedule_matmuls(segments, apart, target);
+  std::optional<Schedule> shared = matmul::schedule_together(gemms_of(gemms), apart, target);
   return shared ? std::vector{as_one(*std::move(shared), steps, target.facts)} : steps;
 }
 

@@ -18,6 +18,13 @@ constexpr std::size_t neighbours_tried = 6;
 // A fused GEMM that is expected to lose by less is still made, and timed against cuBLASLt and a kernel.
 constexpr double doubt_when_tuned = 1.25;
 
+bool overwrites_weights(const Loop& loop) {
+  return std::ranges::any_of(loop.segment.stores, [&](const Store& store) {
+    return std::ranges::any_of(loop.decoders,
+                               [&](const Segment& decoder) { return decoder.reads(store.buffer); });
+  });
+}
+
 class Fuser {
  public:
   Fuser(Tasks tasks, const Target& target)
@@ -34,6 +41,7 @@ class Fuser {
   }
 
   std::vector<Task> run() && {
+    take_in_decoders();
     // An elementwise loop is cheapest as an epilogue. A reduction becomes one only if no other loop wants it,
     // since a GEMM cannot use its result again.
     merge_all([](const Segment& a, const Segment& b) {
@@ -64,21 +72,61 @@ class Fuser {
     }
   }
 
-  // Any other merge pays if a scheduler takes it. One with a GEMM may cost that its place in cuBLASLt.
-  bool pays(const Segment& merged, const Segment& first, const Segment& second) const {
-    const Schedule found = schedule(merged, target_);
-    if (!merged.multiplies()) return !found.plans.empty();
+  double microseconds(const Loop& loop) const {
+    if (!loop.segment.multiplies())
+      return matmul::pass_microseconds(matmul::access_bytes(loop.segment, target_.facts), target_.device);
+    const Schedule own = matmul::schedule_gemm({loop.segment, loop.decoders}, target_);
+    return own.plans.empty() ? HUGE_VAL : own.plans.front().microseconds;
+  }
+
+  // Of its best plan that is one generated GEMM.
+  std::optional<double> fused_microseconds(const Loop& loop) const {
+    if (!loop.decoders.empty()) return matmul::decoding_microseconds({loop.segment, loop.decoders}, target_);
+    const Schedule found = schedule(loop.segment, target_);
     const auto generated = std::ranges::find(found.plans, "matmul", &Plan::scheduler);
-    if (generated == found.plans.end()) return false;
-    if (target_.matmul == MatmulMode::Generated) return true;
-    const auto microseconds = [&](const Segment& segment) {
-      if (!segment.multiplies())
-        return matmul::pass_microseconds(matmul::access_bytes(segment, target_.facts), target_.device);
-      const Schedule own = schedule(segment, target_);
-      return own.plans.empty() ? HUGE_VAL : own.plans.front().microseconds;
-    };
-    return generated->microseconds <
-           (microseconds(first) + microseconds(second)) * (target_.is_tuned ? doubt_when_tuned : 1);
+    return generated == found.plans.end() ? std::nullopt : std::optional(generated->microseconds);
+  }
+
+  // Any other merge pays if a scheduler takes it. One with a GEMM may cost that its place in cuBLASLt.
+  bool pays(const Loop& merged, const Loop& first, const Loop& second) const {
+    if (!merged.segment.multiplies()) return !schedule(merged.segment, target_).plans.empty();
+    const std::optional<double> fused = fused_microseconds(merged);
+    return fused && (target_.matmul == MatmulMode::Generated ||
+                     *fused < (microseconds(first) + microseconds(second)) *
+                                  (target_.is_tuned ? doubt_when_tuned : 1));
+  }
+
+  void join(const OrderedDag::Join& how, int first, int second, Loop merged) {
+    dag_.apply(how);
+    ++versions_[first];
+    merged.origins = std::move(loop(first)->origins);
+    merged.origins.merge(loop(second)->origins);
+    *loop(first) = std::move(merged);
+    tasks_.list[first].writes.merge(tasks_.list[second].writes);
+    tasks_.list[first].reads.merge(tasks_.list[second].reads);
+  }
+
+  // Before all else, so that no later merge costs a GEMM with few rows its decoder, which saves far more.
+  void take_in_decoders() {
+    std::vector<int> writers(tasks_.buffers.size());
+    for (const Task& task : tasks_.list) {
+      for (const BufferId buffer : task.writes) ++writers[index_of(buffer)];
+    }
+    for (int first = 0; first < std::ssize(tasks_.list); ++first) {
+      if (loop(first) == nullptr || loop(first)->segment.multiplies() ||
+          loop(first)->segment.stores.size() > 1)
+        continue;
+      const BufferId weights = loop(first)->segment.stores.front().buffer;
+      if (writers[index_of(weights)] != 1 || readers_[index_of(weights)].size() != 1) continue;
+      const int second = dag_.representative(readers_[index_of(weights)].front());
+      if (loop(second) == nullptr || !private_buffers(first, second).contains(weights) ||
+          std::ranges::count(loop(second)->segment.matmul_operands(), weights) != 1)
+        continue;
+      Loop merged = *loop(second);
+      merged.decoders.push_back(loop(first)->segment);
+      if (!pays(merged, *loop(first), *loop(second))) continue;
+      if (const auto how = dag_.plan_join(first, second)) join(*how, first, second, std::move(merged));
+    }
   }
 
   std::vector<Candidate> find_candidates() {
@@ -140,22 +188,20 @@ class Fuser {
   bool try_to_merge(const Candidate& candidate, Filter is_due) {
     int first = dag_.representative(candidate.first), second = dag_.representative(candidate.second);
     if (dag_.precedes(second, first)) std::swap(first, second);
-    Task &kept = tasks_.list[first], &gone = tasks_.list[second];
-    if (first == second || update_same_input(kept, gone) || loop(first)->collects != loop(second)->collects)
+    if (first == second || update_same_input(tasks_.list[first], tasks_.list[second]) ||
+        loop(first)->collects != loop(second)->collects)
       return false;
     if (!is_due(loop(first)->segment, loop(second)->segment)) return false;
-    const std::optional<OrderedDag::Join> join = dag_.plan_join(first, second);
-    if (!join || !tried_.insert({first, versions_[first], second, versions_[second]}).second) return false;
+    const std::optional<OrderedDag::Join> how = dag_.plan_join(first, second);
+    if (!how || !tried_.insert({first, versions_[first], second, versions_[second]}).second) return false;
 
-    std::optional<Segment> merged =
+    std::optional<Segment> segment =
         merge(loop(first)->segment, loop(second)->segment, private_buffers(first, second), facts_);
-    if (!merged || !pays(*merged, loop(first)->segment, loop(second)->segment)) return false;
-    dag_.apply(*join);
-    ++versions_[first];
-    loop(first)->segment = *std::move(merged);
-    loop(first)->origins.merge(loop(second)->origins);
-    kept.writes.merge(gone.writes);
-    kept.reads.merge(gone.reads);
+    if (!segment) return false;
+    Loop merged{*std::move(segment), {}, loop(first)->collects, loop(first)->decoders};
+    std::ranges::copy(loop(second)->decoders, std::back_inserter(merged.decoders));
+    if (overwrites_weights(merged) || !pays(merged, *loop(first), *loop(second))) return false;
+    join(*how, first, second, std::move(merged));
     return true;
   }
 

@@ -102,6 +102,15 @@ bool writes_operand(const Segment& writer, const Segment& multiplier) {
   return std::ranges::any_of(multiplier.matmul_operands(), [&](BufferId id) { return writer.writes(id); });
 }
 
+// As a product is written into a cache, at a position that a tensor holds. No other thread may access that
+// memory.
+bool can_scatter_from(const Segment& product, const Segment& user) {
+  return product.multiplies() && std::ranges::all_of(user.stores, [&](const Store& store) {
+           return store.scatters == Scattering::Assignment && !user.reads(store.buffer) &&
+                  !product.reads(store.buffer) && !product.writes(store.buffer);
+         });
+}
+
 std::optional<Segment> merge_aligned(const Segment& first, const Segment& second,
                                      const std::set<BufferId>& unneeded, const Facts& facts) {
   const std::optional<Alignment> alignment = align(first, second, facts);
@@ -137,7 +146,7 @@ std::optional<Segment> merge_aligned(const Segment& first, const Segment& second
 
 std::optional<Segment> merge(const Segment& first, const Segment& second, const std::set<BufferId>& unneeded,
                              const Facts& facts) {
-  if (first.scatters() || second.scatters()) return {};
+  if (first.scatters() || (second.scatters() && !can_scatter_from(first, second))) return {};
   if (first.terms.size() + second.terms.size() > most_terms) return {};
   if (!first.multiplies() && !second.multiplies()) {
     const bool is_shorter = takes_part_of_rows(first, second, facts);

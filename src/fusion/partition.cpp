@@ -3,6 +3,7 @@
 #include "base/compiler_fault.h"
 #include "fusion/bands.h"
 #include "fusion/batches.h"
+#include "fusion/prologues.h"
 #include "fusion/reuse.h"
 #include "fusion/tasks.h"
 #include "kernel/dependent.h"
@@ -20,7 +21,11 @@ std::vector<int> known(std::set<int> origins) {
 }
 
 FusedStep step_for(const Loop& loop, const std::vector<Buffer>& buffers, const Target& target) {
-  FusedStep step{schedule(loop.segment, target), known(loop.origins), bytes_moved(loop.segment, buffers)};
+  FusedStep step{loop.decoders.empty() ? schedule(loop.segment, target)
+                                       : matmul::schedule_gemm({loop.segment, loop.decoders}, target),
+                 known(loop.origins), bytes_moved(loop.segment, buffers)};
+  for (const Segment& decoder : loop.decoders)
+    step.bytes_moved += bytes_moved(decoder, buffers) - 2 * bytes_stored(decoder);
   if (step.schedule.plans.empty()) throw CompilerFault(describe_refusals(step.schedule), step.origins);
   return step;
 }
@@ -52,6 +57,33 @@ void overlap_if_short(FusedStep& step, const Target& target) {
   }
 }
 
+void mark_constant_inputs(const std::vector<Task>& tasks, std::vector<Buffer>& buffers) {
+  for (Buffer& buffer : buffers) buffer.is_constant = buffer.kind == Buffer::Kind::Input;
+  for (const Task& task : tasks) {
+    for (const BufferId id : task.writes) buffers[index_of(id)].is_constant = false;
+  }
+}
+
+// By batch. A loop that becomes a prologue is left with none.
+std::vector<std::vector<FusedStep>> steps_for(std::vector<std::vector<Task>>& batches,
+                                              const Partition& partition, const Target& target) {
+  const std::vector<std::optional<std::size_t>> prologues = find_prologues(batches, partition);
+  std::vector<std::vector<FusedStep>> steps(batches.size());
+  for (std::size_t i = 0; i < batches.size(); ++i) {
+    const auto& work = batches[i].front().work;
+    if (std::holds_alternative<ExternalStep>(work) || std::holds_alternative<op::Fence>(work)) continue;
+    steps[i] = steps_for(batches[i], partition.buffers, target);
+    const std::optional<std::size_t> producer = prologues[i];
+    if (!producer) continue;
+    if (auto joint =
+            with_prologue(batches[*producer].front(), batches[i], steps[i], partition.buffers, target)) {
+      steps[i] = {*std::move(joint)};
+      steps[*producer].clear();
+    }
+  }
+  return steps;
+}
+
 }  // namespace
 
 Partition partition(const Graph& graph, const Target& target) {
@@ -60,14 +92,15 @@ Partition partition(const Graph& graph, const Target& target) {
   Partition result{tasks.buffers, {}, tasks.outputs};
   std::vector<Task> fused = fuse(std::move(tasks), target);
   reuse_buffers(fused, result.buffers, result.outputs, target);
-  for (std::vector<Task>& alike : batch(std::move(fused), result.buffers, target.facts)) {
-    if (auto* call = std::get_if<ExternalStep>(&alike.front().work)) {
+  mark_constant_inputs(fused, result.buffers);
+  std::vector<std::vector<Task>> batches = batch(std::move(fused), result.buffers, target.facts);
+  std::vector<std::vector<FusedStep>> steps = steps_for(batches, result, target);
+  for (std::size_t i = 0; i < batches.size(); ++i) {
+    if (auto* call = std::get_if<ExternalStep>(&batches[i].front().work))
       result.steps.emplace_back(std::move(*call));
-    } else if (!std::holds_alternative<op::Fence>(alike.front().work)) {
-      for (FusedStep& step : steps_for(alike, result.buffers, target)) {
-        if (!result.steps.empty()) overlap_if_short(step, target);
-        result.steps.emplace_back(std::move(step));
-      }
+    for (FusedStep& step : steps[i]) {
+      if (!result.steps.empty()) overlap_if_short(step, target);
+      result.steps.emplace_back(std::move(step));
     }
   }
   return result;

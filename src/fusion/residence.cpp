@@ -12,7 +12,8 @@
 namespace warpweld {
 namespace {
 
-constexpr std::size_t most_inlined_pieces = 6;  // Each costs every element a select.
+constexpr std::size_t most_inlined_pieces = 6;   // Each costs every element a select.
+constexpr std::size_t most_packed_weights = 16;  // In a word.
 constexpr std::size_t most_inlined_terms = 160;
 constexpr int load_cost = 2;
 constexpr int spare_cost = 24;  // Instructions for an element that hide behind its traffic.
@@ -104,6 +105,7 @@ struct Demand {
   bool is_shared = false;
   std::int64_t evaluations = 0;  // By the largest view of it.
   bool is_written_back = false;  // To an input, which must wait for all who read the old contents.
+  bool makes_factor = false;     // Of a matrix product.
   std::optional<NodeId> home;
 };
 
@@ -126,6 +128,9 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
       if (node.is<op::View>() && k == 0) {
         demand.evaluations = std::max({demand.evaluations, own.evaluations, facts.hint(product(node.shape))});
       }
+      const bool passes_on =
+          is_computed(node) || is_plain_view(node) || node.is<op::Store>() || node.is<op::Window>();
+      demand.makes_factor |= node.is<op::Matmul>() || (passes_on && own.makes_factor);
       demand.is_written_back |= node.is<op::Update>() && k == 1;
       if ((external != nullptr && external->has_effects) ||
           (node.is<op::Window>() && may_be_overwritten[i])) {
@@ -157,7 +162,11 @@ std::optional<Pieces> as_pieces(const Node& node) {
 // one, can then be stored by the kernels that normalise them.
 std::optional<Pieces> choose_pieces(const Node& node, const Demand& demand,
                                     const std::vector<Recipe>& recipes, const Facts& facts) {
-  const bool has_many = node.operands.size() > most_inlined_pieces;
+  // The codes of a packed word, stacked again. Each lane of a vector has its own, so no select is left.
+  const bool is_unpacking = demand.makes_factor && !is_float(node.dtype) &&
+                            node.operands.size() <= most_packed_weights && !node.shape.empty() &&
+                            node.shape.back() == std::ssize(node.operands);
+  const bool has_many = node.operands.size() > most_inlined_pieces && !is_unpacking;
   std::optional<Pieces> pieces = has_many || demand.home ? as_pieces(node) : std::nullopt;
   if (!pieces || has_many) return pieces;
   std::size_t others = 0;

@@ -92,13 +92,18 @@ class Reuser {
     if (auto* call = std::get_if<ExternalStep>(&task.work)) {
       for (Placement& operand : call->operands) rename(operand.buffer);
     } else if (auto* loop = std::get_if<Loop>(&task.work)) {
-      for (Store& store : loop->segment.stores) rename(store.buffer);
-      for (Term& term : loop->segment.terms) {
-        if (auto* load = std::get_if<term::Load>(&term.op)) rename(load->buffer);
-        if (auto* product = std::get_if<term::Matmul>(&term.op)) {
-          rename(product->left.buffer), rename(product->right.buffer);
-          if (product->bias) rename(product->bias->buffer);
-        }
+      rename_in(loop->segment);
+      for (Segment& decoder : loop->decoders) rename_in(decoder);
+    }
+  }
+
+  void rename_in(Segment& segment) const {
+    for (Store& store : segment.stores) rename(store.buffer);
+    for (Term& term : segment.terms) {
+      if (auto* load = std::get_if<term::Load>(&term.op)) rename(load->buffer);
+      if (auto* product = std::get_if<term::Matmul>(&term.op)) {
+        rename(product->left.buffer), rename(product->right.buffer);
+        if (product->bias) rename(product->bias->buffer);
       }
     }
   }

@@ -380,6 +380,15 @@ class TaskMaker {
 
 }  // namespace
 
+std::vector<matmul::Gemm> gemms_of(const std::vector<Task>& loops) {
+  std::vector<matmul::Gemm> gemms;
+  for (const Task& task : loops) {
+    const Loop& loop = std::get<Loop>(task.work);
+    gemms.push_back({loop.segment, loop.decoders});
+  }
+  return gemms;
+}
+
 Tasks make_tasks(const Graph& graph, const Target& target) { return TaskMaker(graph, target).run(); }
 
 }  // namespace warpweld

@@ -7,6 +7,7 @@
 
 #include "fusion/partition.h"
 #include "schedule/attention/work.h"
+#include "schedule/matmul/gemm.h"
 #include "schedule/segment.h"
 
 namespace warpweld {
@@ -18,6 +19,8 @@ struct Loop {
   // It places single numbers in a long concatenation. Left apart from it, their producers stay alike and can
   // be batched.
   bool collects = false;
+
+  std::vector<Segment> decoders = {};  // Of a GEMM: see schedule/matmul/gemm.h.
 };
 
 struct AttentionPass {
@@ -37,6 +40,8 @@ struct Tasks {
   std::vector<Task> list;  // In an order that can run.
   std::vector<Placement> outputs;
 };
+
+std::vector<matmul::Gemm> gemms_of(const std::vector<Task>& loops);
 
 Tasks make_tasks(const Graph& graph, const Target& target);
 

@@ -69,6 +69,9 @@ struct Grid {
   int cluster_blocks = 1;
   bool cooperative = false;
   bool dependent = false;  // The kernel waits for its predecessor itself, so it may start early.
+
+  // It reads constant buffers before that wait. Only a kernel of the same call is known not to write them.
+  bool loads_early = false;
 };
 
 struct Kernel;

@@ -91,6 +91,7 @@ class Execution {
       if (!operand.is_whole) views[operands_.size()].handle = view_of(operand);
       operands_.push_back(operand.is_whole ? provide(operand.buffer).handle : views[operands_.size()].handle);
     }
+    launcher_.note_foreign_work();
     host_.call(external.call, operands_, external.sizes, external.wanted, results.all());
     for (std::size_t i = 0; i < external.results.size(); ++i) {
       buffers_[index_of(external.results[i].buffer)] = results.take(i);

@@ -48,11 +48,12 @@ std::string show(const TensorLayout& layout) {
                 braces(layout.strides), "}");
 }
 
-std::string show(const LaunchShape& shape) {
+// A kernel that loads early is launched as usual, since what precedes it is not known here.
+std::string show(const LaunchShape& shape, const Grid& grid) {
   std::string text = concat("{.blocks = ", braces(shape.blocks), ", .threads = ", braces(shape.threads));
   if (shape.shared_bytes > 0) text += concat(", .shared_bytes = ", shape.shared_bytes);
   if (shape.cluster_blocks > 1) text += concat(", .cluster_blocks = ", shape.cluster_blocks);
-  if (shape.dependent) text += ", .dependent = true";
+  if (shape.dependent && !grid.loads_early) text += ", .dependent = true";
   return text + "}";
 }
 
@@ -133,8 +134,8 @@ class RunWriter {
       std::string arguments;
       for (const Argument& argument : launch.kernel->source.arguments)
         arguments += ",\n         " + value_of(argument);
-      line("launch(", kernels_.entry_of(launch.kernel->source), "(), ", show(launch.shape), ", stream",
-           arguments, ");");
+      line("launch(", kernels_.entry_of(launch.kernel->source), "(), ",
+           show(launch.shape, launch.kernel->source.grid), ", stream", arguments, ");");
     }
   }
 

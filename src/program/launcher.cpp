@@ -6,6 +6,7 @@
 
 #include "base/overloaded.h"
 #include "base/text.h"
+#include "runtime/occupancy.h"
 #include "runtime/overlap.h"
 
 namespace warpweld {
@@ -57,13 +58,21 @@ void Launcher::launch(const bound::Plan& plan, std::span<const HostTensor> buffe
       continue;
     }
     try {
-      launch.kernel->loaded->launch(launch.shape, parameters_, {}, stream_);
+      launch.kernel->loaded->launch(next_shape(launch), parameters_, {}, stream_);
     } catch (LaunchRefused& refusal) {
       refusal.follows_an_effect = std::any_of(
           plan.launches.data(), &launch, [&](const bound::Launch& earlier) { return has_effect(earlier); });
       throw;
     }
   }
+}
+
+LaunchShape Launcher::next_shape(const bound::Launch& launch) {
+  const KernelSource& source = launch.kernel->source;
+  LaunchShape shape = launch.shape;
+  if (source.grid.loads_early && !follows_own_kernel_) shape.dependent = false;
+  follows_own_kernel_ |= !source.library && block_count(shape) > 0;
+  return shape;
 }
 
 bool Launcher::has_effect(const bound::Launch& launch) const {
@@ -107,7 +116,8 @@ TensorMap Launcher::encode(const bound::Map& map, void* address) const {
 }
 
 // The emulator holds the kernel to the buffers that it was given, and to writing only those that it declared.
-void Launcher::emulate(const bound::Launch& launch, std::span<const HostTensor> buffers) const {
+void Launcher::emulate(const bound::Launch& launch, std::span<const HostTensor> buffers) {
+  was_written_.resize(buffers.size());
   std::map<std::size_t, bool> is_written;
   for (const Argument& argument : launch.kernel->source.arguments) {
     if (const auto use = buffer_use(argument)) is_written[index_of(use->buffer)] |= use->written;
@@ -119,9 +129,12 @@ void Launcher::emulate(const bound::Launch& launch, std::span<const HostTensor> 
       return !other.second || lie_apart(binding_, buffers, id, other.first);
     });
     names.push_front(name_of(*binding_.variant, id));
-    memory.push_back({names.front(), buffers[id].data, binding_.buffers[id].bytes, written, is_apart});
+    memory.push_back({names.front(), buffers[id].data, binding_.buffers[id].bytes, written, is_apart,
+                      follows_own_kernel_ && !written && !was_written_[id] &&
+                          binding_.variant->buffers[id].kind == Buffer::Kind::Input});
+    if (written) was_written_[id] = true;
   }
-  launch.kernel->loaded->launch(launch.shape, parameters_, memory, stream_);
+  launch.kernel->loaded->launch(next_shape(launch), parameters_, memory, stream_);
 }
 
 }  // namespace warpweld

@@ -105,6 +105,12 @@ bool is_aligned(const Expr& e, int unit, Facts& facts) {
   return facts.holds(all_multiples);
 }
 
+Expr bytes_stored(const Segment& segment) {
+  Expr bytes;
+  for (const Store& store : segment.stores) bytes += segment.points(store.domain) * size_of(store.dtype);
+  return bytes;
+}
+
 Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers) {
   std::map<std::pair<BufferId, bool>, Expr> elements;  // Stored or loaded.
   for (const TermId id : segment.find<term::Load>())

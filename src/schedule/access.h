@@ -52,6 +52,8 @@ std::vector<Access> stageable_accesses(const Segment& segment, const Facts& fact
 // Whether `e` is a multiple of `unit` for all values of its variables.
 bool is_aligned(const Expr& e, int unit, Facts& facts);
 
+Expr bytes_stored(const Segment& segment);
+
 // Each tensor once.
 Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers);
 

@@ -23,7 +23,8 @@ struct Buffer {
   Expr span;       // Elements from the first to the last.
   Expr phase = 0;  // Elements from the 16-byte boundary at or before the first. Only an input can have any.
   int position = -1;
-  bool is_donated = false;  // An input that may be stored over.
+  bool is_donated = false;   // An input that may be stored over.
+  bool is_constant = false;  // An input that no kernel writes.
 };
 
 // A tensor inside a buffer. `offset` counts elements from the buffer's first.

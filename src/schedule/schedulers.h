@@ -26,11 +26,6 @@ using SharedSegment = std::shared_ptr<const Segment>;
 // plan.
 Schedule schedule_matmul(const SharedSegment& segment, const Target& target);
 
-// One launch for independent segments with products. None unless it is expected to beat their schedules
-// `apart`.
-std::optional<Schedule> schedule_matmuls(const std::vector<Segment>& segments,
-                                         const std::vector<Schedule>& apart, const Target& target);
-
 Verdict schedule_scan(const SharedSegment& segment, const Target& target);
 Verdict schedule_outer_persistent(const SharedSegment& segment, const Target& target);
 Verdict schedule_inner_persistent(const SharedSegment& segment, const Target& target);

@@ -23,6 +23,7 @@ SEARCHES = {
     "layouts": "layouts",
     "programs": "random_programs",
     "products": "random_products",
+    "weights": "random_weights",
     "losses": "random_losses",
     "selections": "random_selections",
     "shapes": "random_shapes",

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import BF16, F16, F32, observe, tf32_allowed, twins
+import quantised
+from harness import BF16, F16, F32, Tensors, observe, tf32_allowed, twins
 from judging import describe, problems_of, tallied, without_dynamo
 from warpweld._testing import overrides
 
@@ -30,17 +31,33 @@ class ExactProducts(TorchDispatchMode):
         return op(*wide, **kwargs or {}).to(args[0].dtype)
 
 
+# Norms whose arithmetic is exact.
+PROLOGUES = [
+    "{x}.relu() - {w}",
+    "({x} - {x}.amax(-1, keepdim=True)) * {w}.sign()",
+    "{x} * {x}.float().sum(-1, keepdim=True).sign().to({x}.dtype) + {w}",
+    "{x} + ({x} - {x}.amax(-1, keepdim=True)).amin(-1, keepdim=True) + {x}.amax(-1, keepdim=True)",
+    "{x} - {x}.amax(-2, keepdim=True)",
+    "{x} - {x}.amax()",
+    "{x}.flip(-1) - {x}[..., ::2].amin(-1, keepdim=True)",
+    "{x}.cummax(-1).values",
+]
+
+
 class Writer:
     def __init__(self, chance, device):
         self.chance, self.device = chance, device
         self.dtype = chance.choice([BF16, BF16, BF16, F16, F16, F32])
-        self.args, self.lines, self.results = [], [], []
+        self.args, self.lines, self.results, self.functions = [], [], [], {}
         scale = chance.choice([1, 1, 4, 12]) if device == "cuda" else 1
         self.batch = chance.choice([(), (), (), (2,), (3,)])
         self.m, self.n = self.size(300 * scale), self.size(300 * scale)
         self.k = self.size(chance.choice([100, 100, 700]) * min(scale, 4))
         if chance.random() < 0.15:  # Few tiles and a long K, which is then split.
             self.m, self.n, self.k = self.size(70), self.size(70), 1024 + self.size(1500)
+        self.is_decoding = chance.random() < 0.4  # Few rows, and mostly the layouts of a model.
+        if self.is_decoding:
+            self.m, self.k = chance.choice([1, 1, 2, 3, 8, 9, 16, 33, 128, 129]), self.size(1200)
 
     def size(self, most):
         size = 1 if self.chance.random() < 0.05 else self.chance.randint(2, most)
@@ -59,17 +76,53 @@ class Writer:
         offset = chance.choice([0, 0, 0, 0, 0, 0, 8, 1])
         storage = torch.randint(-2, 3, (math.prod(room) + offset,)).to(self.device, dtype or self.dtype)
         stored = storage[offset:].view(room)[..., : shape[order[-1]]]
-        self.args.append(stored.permute([order.index(axis) for axis in range(len(shape))]))
+        return self.given(stored.permute([order.index(axis) for axis in range(len(shape))]))
+
+    def plain(self, *shape, dtype=None):
+        return self.given(torch.randint(-2, 3, shape).to(self.device, dtype or self.dtype))
+
+    def given(self, tensor):
+        self.args.append(tensor)
         return f"a{len(self.args) - 1}"
 
     def factor(self, *shape):
+        if self.is_decoding and self.chance.random() < 0.8:
+            return self.plain(*self.batch, *shape)
         if self.batch and self.chance.random() < 0.25:
             return f"{self.tensor(*shape, is_usually_plain=False)}.expand{(*self.batch, *shape)}"
         return self.tensor(*self.batch, *shape, is_usually_plain=False)
 
+    def weights(self, k, n):
+        form = (
+            self.chance.choice(["any", "shared", "linear", "linear", "quantised"])
+            if self.is_decoding
+            else "any"
+        )
+        if form == "any":
+            return self.factor(k, n)
+        if form == "quantised" and k % 8 == 0:
+            new = Tensors(self.device, self.chance.randrange(1 << 30))
+            unpack, tensors = self.chance.choice(quantised.FORMATS)(new, n, k, self.dtype)
+            self.functions[name := f"unpack{len(self.args)}"] = unpack
+            matrix = f"{name}({', '.join(map(self.given, tensors))}).t()"
+        else:
+            matrix = self.plain(k, n) if form == "shared" else f"{self.plain(n, k)}.t()"
+        return f"{matrix}.expand{(*self.batch, k, n)}"
+
+    def rows(self, k):
+        """A left factor. With few rows it may be a prologue, or nearly one."""
+        x = self.factor(self.m, k)
+        if not self.is_decoding or self.chance.random() < 0.5:
+            return x
+        name = f"h{len(self.args)}"
+        self.lines.append(f"{name} = {self.chance.choice(PROLOGUES).format(x=x, w=self.tensor(k))}")
+        self.results += [name] * (self.chance.random() < 0.1)
+        self.lines += [f"{x}.add_(1)"] * (self.chance.random() < 0.1 and x.isidentifier())
+        return name
+
     def product(self, left=None, n=None, k=None):
         n, k = n or self.n, k or self.k
-        left, right = left or self.factor(self.m, k), self.factor(k, n)
+        left, right = left or self.rows(k), self.weights(k, n)
         add = "torch.baddbmm" if self.batch else "torch.addmm"
         form = self.chance.choice(["bare", "bare", "bare", "bias", "bias", "addend"])
         if form == "bare":
@@ -93,7 +146,7 @@ def one(w):
 
 
 def gate(w):
-    left = w.factor(w.m, w.k)
+    left = w.rows(w.k)
     w.lines += [f"p, q = {w.product(left)}, {w.product(left)}", "y = p.clamp(-8, 8) * q"]
     w.results += w.chance.choice([[], ["p", "q"]])
 
@@ -127,7 +180,7 @@ def shared_right(w):
 
 def siblings(w):
     """Products of one left factor, with their own sizes and epilogues. The last may need the first."""
-    left, n = w.factor(w.m, w.k), w.size(300)
+    left, n = w.rows(w.k), w.size(300)
     w.lines += [f"x = {left}", f"y = {w.product('x')}", f"p = {w.product('x', n=n)}"]
     w.lines.append(f"q = {w.product('x', n=w.size(300))} * {w.chance.choice(['2', 'p[..., :1]'])}")
     w.results += [w.chance.choice(["p", "p.relu()", "p.float()", "p.mT.contiguous()"]), "q"]
@@ -139,6 +192,14 @@ def own_operand(w):
     x = w.tensor(*w.batch, w.m, w.k)
     w.lines += [f"x = {x} {w.chance.choice(['', '+ 1'])}", f"y = {w.product('x')} + x"]
     w.lines += w.chance.choice([[], [f"{x}.copy_(y)"]])
+
+
+def write_to_cache(w):
+    """One position, or positions that may collide. A near miss reads the cache too."""
+    cache, count = w.plain(5, *w.batch, w.m, w.n), w.chance.choice([1, 1, 1, 2])
+    places = w.given(torch.randint(5, (count,), device=w.device))
+    addend = w.chance.choice(["", "", "", f" + {cache}[0]"])
+    return f"{cache}.index_copy_(0, {places}, (y{addend}).to({cache}.dtype).expand({count}, *y.shape))"
 
 
 BEGINNINGS = [
@@ -170,6 +231,8 @@ MIDDLES = [
     lambda w: f"y = y + {w.tensor(7, w.n)}[{w.tensor(w.m, dtype=torch.int64)}]",
     lambda w: "y = y - y.amax(-1, keepdim=True)",
     lambda w: f"{w.whole()}.add_(y)",
+    write_to_cache,
+    write_to_cache,
     lambda w: f"{w.tensor(*w.batch, w.m + 2, w.n + 16)}[..., 1:-1, 8:-8] = y",
 ]
 ENDINGS = [
@@ -208,7 +271,7 @@ def run(name, options):
     chance = random.Random(name)
     torch.manual_seed(int(name))
     writer = draw(chance, options.device)
-    scope = {"torch": torch, "F": F}
+    scope = {"torch": torch, "F": F, **writer.functions}
     exec(writer.source(), scope)
     fn, args, where = scope["fn"], writer.args, []
     devices = [None] if options.gpu else ["few", "few", "few", "sm_90", "sm_80", "sm_120", "tiny"]

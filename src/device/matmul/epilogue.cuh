@@ -33,15 +33,6 @@ __device__ __forceinline__ Pack<T, Width> staged(const u8* staging, u32 row, u32
   return values;
 }
 
-// The operands that `fetch` has loaded for a piece.
-template <class... Fields>
-struct Fetched {};
-template <class First, class... Rest>
-struct Fetched<First, Rest...> {
-  First first;
-  Fetched<Rest...> rest;
-};
-
 // Merges the states of the lanes that lie a multiple of `Apart` apart.
 template <int Apart, class State>
 __device__ __forceinline__ void combine_apart(State& state) {

@@ -88,6 +88,15 @@ struct Piece {
   const u8* staging;  // Holds this piece of each product.
 };
 
+// The operands that `fetch` has loaded.
+template <class... Fields>
+struct Fetched {};
+template <class First, class... Rest>
+struct Fetched<First, Rest...> {
+  First first;
+  Fetched<Rest...> rest;
+};
+
 // `fetch(piece)` starts the loads that a piece needs, and `apply(piece, fetched)` computes and stores it.
 template <Config C, int Parts, int PieceColumns, class Fetch, class Apply, class First, class Second>
 struct Problem {

@@ -4,20 +4,14 @@
 #include <cmath>
 
 #include "schedule/access.h"
+#include "schedule/matmul/rates.h"
 
 namespace warpweld::matmul {
 namespace {
 
-// These are fitted to `benchmarks.measure product_shapes --plans 6`. First, of one multiprocessor, in a
-// cycle.
-constexpr double multiplications = 2048;  // Of 16-bit floats.
-constexpr double memory_bytes = 16.5;
-constexpr double l2_bytes = 60;
-constexpr double shared_bytes = 128;
-constexpr double instructions_beside_wgmma = 25, instructions_alone = 100;  // Of one thread each.
+using namespace rates;
 
-constexpr double cycles_per_microsecond = 1950;
-constexpr double launch_microseconds = 2;
+// These are fitted as the rates are.
 constexpr double fill_cycles = 5300;     // Until a block's first stage has arrived.
 constexpr double cluster_cycles = 1700;  // For its blocks to meet, at the start and at the end.
 constexpr double rounding_cycles = 120;  // From a tile's last product to the next one's first.
@@ -34,15 +28,7 @@ constexpr std::int64_t largest_class = 1 << 16;  // Larger dynamic sizes need no
 // is far behind, so it is rated low enough to fuse only where memory traffic dominates.
 constexpr double mma_sync_share = 0.25, unaligned_library_share = 0.12, library_share = 0.77;
 
-constexpr double library_fill_cycles = 7500, library_memory_share = 0.82, pass_memory_share = 0.72;
-constexpr double benefit_of_doubt = 0.9;  // For cuBLASLt. The model errs by about so much.
-
-// Of two kinds of work at once. Neither hides the other wholly.
-double overlapped(double cycles, double other_cycles) { return std::hypot(cycles, other_cycles); }
-
-double memory_cycles(double bytes, const Device& device) {
-  return bytes / memory_bytes / device.multiprocessors;
-}
+constexpr double library_fill_cycles = 7500, pass_memory_share = 0.72;
 
 double factor_bytes(const Sizes& sizes, int parts) {
   return sizes.batches * (sizes.rows + parts * sizes.columns) * sizes.depth * sizes.element_bytes;

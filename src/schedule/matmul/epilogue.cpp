@@ -12,7 +12,7 @@ namespace warpweld::matmul {
 namespace {
 
 constexpr DeviceName staged{"matmul/epilogue.cuh", "gemm::staged"};
-constexpr DeviceName fetched_type{"matmul/epilogue.cuh", "gemm::Fetched"};
+constexpr DeviceName fetched_type{"matmul/problem.cuh", "gemm::Fetched"};
 constexpr DeviceName combine_apart{"matmul/epilogue.cuh", "gemm::combine_apart"};
 constexpr DeviceName combine_lanes{"combine.cuh", "combine_lanes"};
 
@@ -111,11 +111,6 @@ class EpilogueWriter {
                     emitter_.lane);
   }
 
-  static Value field(Value fetched, std::size_t position) {
-    for (std::size_t skipped = 0; skipped < position; ++skipped) fetched = fetched.member("rest");
-    return fetched.member("first");
-  }
-
   bool is_vector_load(Evaluator& evaluator, TermId id, const Place& place) const {
     return segment_[id].axes.meets(place.lane_axes()) && evaluator.can_stash(id, place);
   }
@@ -141,7 +136,7 @@ class EpilogueWriter {
     const std::vector<Value> packs = evaluator.fetch(fetched_, place, step_);
     b_.unroll(step_, [&] {
       for (std::size_t k = 0; k < packs.size(); ++k)
-        b_.assign(field(result, k)[b_.integer(step_)], packs[k][b_.integer(step_)]);
+        b_.assign(fetched_field(result, k)[b_.integer(step_)], packs[k][b_.integer(step_)]);
     });
     return result;
   }
@@ -164,7 +159,8 @@ class EpilogueWriter {
     enter_piece();
     Evaluator evaluator(emitter_);
     for (std::size_t k = 0; k < fetched_.size(); ++k)
-      evaluator.bind(fetched_[k], field(word("fetched"), k)[b_.integer(step_)][b_.integer(emitter_.lane)]);
+      evaluator.bind(fetched_[k],
+                     fetched_field(word("fetched"), k)[b_.integer(step_)][b_.integer(emitter_.lane)]);
     if (work_.reduction == Reduction::OfColumns)
       states_ = b_.array("states", state_type(emitter_, combines_), {work_.width});
     if (work_.reduction == Reduction::OfRows) {
@@ -272,6 +268,11 @@ class EpilogueWriter {
 };
 
 }  // namespace
+
+Value fetched_field(Value fetched, std::size_t position) {
+  for (std::size_t skipped = 0; skipped < position; ++skipped) fetched = fetched.member("rest");
+  return fetched.member("first");
+}
 
 EmittedEpilogue emit_epilogue(Emitter& emitter, const Work& work, const Tiling& tiling) {
   return EpilogueWriter(emitter, work, tiling).run();

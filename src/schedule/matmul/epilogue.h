@@ -10,6 +10,9 @@ struct EmittedEpilogue {
   Value fetch, apply;
 };
 
+// One of the operands that `fetch` returns.
+Value fetched_field(Value fetched, std::size_t position);
+
 EmittedEpilogue emit_epilogue(Emitter& emitter, const Work& work, const Tiling& tiling);
 
 }  // namespace warpweld::matmul

@@ -57,7 +57,12 @@ Expr workspace_elements(const Geometry& geometry) {
   return geometry.batch.extent() * geometry.rows.extent() * padded(geometry.columns.extent());
 }
 
-Segment with_sums(const Segment& segment, const SumOf& sum, const Facts& facts) {
+TermId add_sum(SegmentBuilder& builder, const term::Matmul& product) {
+  const auto& [left, right, depth, factor_dtype, allows_tf32, bias] = product;
+  return builder.add(term::Matmul{left, right, depth, factor_dtype, allows_tf32, {}}, DType::Float32);
+}
+
+Segment with_sums(const Segment& segment, const SumOf& sum) {
   const std::vector<Expr> point = coordinates(segment.extents);
   SegmentBuilder builder(segment.extents);
   builder.append(segment, point, [&](TermId id, const TermOp& op) -> std::optional<TermId> {
@@ -71,7 +76,7 @@ Segment with_sums(const Segment& segment, const SumOf& sum, const Facts& facts) 
     }
     return builder.add(term::Cast{}, segment[id].dtype, {value});
   });
-  return normalize(std::move(builder).finish(), facts);
+  return std::move(builder).finish();
 }
 
 Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, const Facts& facts) {
@@ -85,10 +90,8 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
   std::map<TermId, BufferId> workspaces;
   Cut cut{work, {}};
   for (TermId& id : cut.gemm.passes.front().products) {
-    term::Matmul product = product_at(segment, id);
-    product.bias.reset();
     const BufferId workspace = workspaces[id] = add_workspace(buffers, DType::Float32, splits * elements);
-    id = gemm.add(std::move(product), DType::Float32);
+    id = add_sum(gemm, product_at(segment, id));
     gemm.add({workspace, DType::Float32, point.back() * elements + offset, id, gemm.segment().all()});
   }
   cut.gemm.segment = std::move(gemm).finish();
@@ -105,7 +108,7 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
       sum = builder.add(term::Elementwise{ScalarOp::Add}, DType::Float32, {sum, part(split)});
     return sum;
   };
-  cut.follow_up = with_sums(segment, add_up, facts);
+  cut.follow_up = normalize(with_sums(segment, add_up), facts);
   return cut;
 }
 

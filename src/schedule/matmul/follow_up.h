@@ -24,10 +24,13 @@ Cut cut_at_reduction(const Work& work, const Tiling& tiling, std::vector<Buffer>
 Expr offset_in_workspace(const Geometry& geometry, const std::vector<Expr>& point);
 Expr workspace_elements(const Geometry& geometry);
 
+// The product as float32, without its bias.
+TermId add_sum(SegmentBuilder& builder, const term::Matmul& product);
+
 // The segment with each product made from `sum(builder, product)`. Unless that has the product's dtype, it is
 // float32 and still lacks the bias.
 using SumOf = std::function<TermId(SegmentBuilder&, TermId)>;
-Segment with_sums(const Segment& segment, const SumOf& sum, const Facts& facts);
+Segment with_sums(const Segment& segment, const SumOf& sum);
 
 BufferId add_workspace(std::vector<Buffer>& buffers, DType dtype, const Expr& elements);
 

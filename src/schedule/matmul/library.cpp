@@ -145,7 +145,7 @@ Segment follow_up(const Segment& segment, const Calls& calls, std::size_t first,
         term::Load{buffer, offset_in_workspace(call->second.geometry, coordinates(segment.extents))},
         call->second.result_dtype);
   };
-  return with_sums(segment, load, facts);
+  return normalize(with_sums(segment, load), facts);
 }
 
 std::optional<Plan> plan_with_follow_up(const SharedSegment& segment, const Calls& calls,

@@ -5,6 +5,7 @@
 #include "schedule/matmul/follow_up.h"
 #include "schedule/matmul/kernel.h"
 #include "schedule/matmul/library.h"
+#include "schedule/matmul/skinny/plans.h"
 
 namespace warpweld {
 namespace matmul {
@@ -56,13 +57,27 @@ std::vector<Plan> generated_plans(const std::shared_ptr<const Work>& work, const
   return plans;
 }
 
-Verdict generate(const Segment& segment, const Target& target) {
-  if (target.matmul == MatmulMode::Library) return Refusal{"the option 'matmul' is 'library'"};
+Verdict tile(const Segment& segment, const Target& target) {
   std::variant<Work, Refusal> found = find_work(segment, target.facts);
   if (auto* refusal = std::get_if<Refusal>(&found)) return std::move(*refusal);
   std::vector<Plan> plans =
       generated_plans(std::make_shared<const Work>(std::get<Work>(std::move(found))), target);
   if (plans.empty()) return Refusal{"no tile of it fits a block"};
+  return plans;
+}
+
+Verdict generate(const Segment& segment, const Target& target) {
+  if (target.matmul == MatmulMode::Library) return Refusal{"the option 'matmul' is 'library'"};
+  Verdict tiled = tile(segment, target);
+  const Gemm gemm{segment};
+  std::vector<Plan> plans = skinny::list_plans({&gemm, 1}, nullptr, target);
+  if (plans.empty()) return tiled;
+  if (auto* others = std::get_if<std::vector<Plan>>(&tiled)) {
+    const Plan safest = others->back();
+    plans.insert(plans.end(), others->begin(), others->end());
+    std::ranges::stable_sort(plans, {}, &Plan::microseconds);
+    plans.erase(std::ranges::find(plans, safest.description, &Plan::description) + 1, plans.end());
+  }
   return plans;
 }
 

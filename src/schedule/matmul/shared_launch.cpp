@@ -1,14 +1,12 @@
-// Products with a factor in common, as Q, K and V are, in one launch: the tiles of each fill the last wave of
-// the one before, and the factor is still in L2.
+#include "schedule/matmul/shared_launch.h"
+
 #include <algorithm>
 
 #include "base/text.h"
 #include "schedule/matmul/cost.h"
 #include "schedule/matmul/kernel.h"
-#include "schedule/schedulers.h"
 
-namespace warpweld {
-namespace matmul {
+namespace warpweld::matmul {
 namespace {
 
 constexpr std::size_t most_shared_tilings = 4;
@@ -39,45 +37,30 @@ std::vector<std::vector<Problem>> list_launches(const std::vector<Work>& works, 
   return launches;
 }
 
-Plan launches_apart(const std::vector<Schedule>& members) {
-  return {"matmul", "a launch for each product", [members](std::vector<Buffer>& buffers) {
-            std::vector<KernelSource> kernels;
-            for (const Schedule& member : members)
-              std::ranges::move(member.plans.back().lower(buffers), std::back_inserter(kernels));
-            return kernels;
-          }};
-}
-
 }  // namespace
-}  // namespace matmul
 
-std::optional<Schedule> schedule_matmuls(const std::vector<Segment>& segments,
-                                         const std::vector<Schedule>& apart, const Target& target) {
+std::vector<Plan> shared_tile_plans(std::span<const Gemm> gemms, const Target& target) {
   if (target.matmul == MatmulMode::Library) return {};
-  const auto works = std::make_shared<std::vector<matmul::Work>>();
-  for (const Segment& segment : segments) {
-    std::variant<matmul::Work, Refusal> found = matmul::find_work(segment, target.facts);
-    auto* work = std::get_if<matmul::Work>(&found);
-    if (work == nullptr || work->reduction != matmul::Reduction::None) return {};
+  const auto works = std::make_shared<std::vector<Work>>();
+  for (const Gemm& gemm : gemms) {
+    std::variant<Work, Refusal> found = find_work(gemm.segment, target.facts);
+    auto* work = std::get_if<Work>(&found);
+    if (work == nullptr || work->reduction != Reduction::None || !gemm.decoders.empty()) return {};
     works->push_back(std::move(*work));
   }
 
   std::vector<Plan> plans;
-  for (const std::vector<matmul::Problem>& problems : matmul::list_launches(*works, target)) {
+  for (const std::vector<Problem>& problems : list_launches(*works, target)) {
     const auto lower = [works, problems, target](std::vector<Buffer>& buffers) {
-      return std::vector{matmul::emit_kernel(problems, target, buffers)};
+      return std::vector{emit_kernel(problems, target, buffers)};
     };
     plans.push_back({"matmul",
                      concat(describe(problems.front().tiling), ", for ", problems.size(), " products"), lower,
-                     false, matmul::gemm_microseconds(problems, target)});
+                     false, gemm_microseconds(problems, target)});
   }
   std::ranges::stable_sort(plans, {}, &Plan::microseconds);
-  double microseconds_apart = 0;
-  for (const Schedule& member : apart) microseconds_apart += member.plans.front().microseconds;
-  if (plans.empty() || plans.front().microseconds >= microseconds_apart) return {};
-  plans.resize(std::min(plans.size(), matmul::most_shared_tilings));
-  plans.push_back(matmul::launches_apart(apart));
-  return Schedule{std::move(plans), {}};
+  plans.resize(std::min(plans.size(), most_shared_tilings));
+  return plans;
 }
 
-}  // namespace warpweld
+}  // namespace warpweld::matmul

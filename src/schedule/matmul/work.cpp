@@ -160,6 +160,13 @@ bool Work::has_bias(const Pass& pass) const {
                              [&](TermId id) { return product_at(segment, id).bias.has_value(); });
 }
 
+void Work::swap_sides() {
+  std::swap(geometry.rows, geometry.columns);
+  for (Term& term : segment.terms) {
+    if (auto* product = std::get_if<term::Matmul>(&term.op)) std::swap(product->left, product->right);
+  }
+}
+
 bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype,
                  Facts& facts) {
   const int unit = vector_bytes / size_of(dtype);
@@ -172,13 +179,7 @@ std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts) {
   std::variant<Geometry, Refusal> geometry = find_geometry(segment, products, facts);
   if (auto* refusal = std::get_if<Refusal>(&geometry)) return std::move(*refusal);
   Work work{segment, std::get<Geometry>(std::move(geometry)), {}};
-  if (is_better_swapped(segment, products, work.geometry, facts)) {
-    std::swap(work.geometry.rows, work.geometry.columns);
-    for (const TermId id : products) {
-      auto& product = std::get<term::Matmul>(work.segment.terms[index_of(id)].op);
-      std::swap(product.left, product.right);
-    }
-  }
+  if (is_better_swapped(segment, products, work.geometry, facts)) work.swap_sides();
   join_short_runs(work, products);
   if (std::optional<Refusal> refusal = find_passes(work, products, facts)) return *std::move(refusal);
   if (!biases_fit(work, products)) return Refusal{"its biases run along both rows and columns"};

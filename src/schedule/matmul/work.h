@@ -33,6 +33,7 @@ struct Work {
   const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
   bool is_rounded(const Pass& pass) const { return is_narrow_float(segment[pass.products.front()].dtype); }
   bool has_bias(const Pass& pass) const;
+  void swap_sides();  // Rows become columns, and left factors right ones.
   int step_depth(const Pass& pass) const { return step_bytes / size_of(leader(pass).factor_dtype); }
 
   static constexpr int step_bytes = 128;  // Of K, in one stage.

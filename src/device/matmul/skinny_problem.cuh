@@ -1,0 +1,95 @@
+// What a generated GEMM with few rows tells the skeleton of skinny_gemm.cuh.
+//
+// The right operand is the weights. A tile is all rows by a few columns, and each of its slabs has 16 vectors
+// of weights: those of 16 columns, or of 8 columns in both parts of a gate.
+#pragma once
+
+#include "async_copy.cuh"
+#include "matmul/problem.cuh"
+#include "pack.cuh"
+
+namespace ww::gemm::skinny {
+
+struct Config {
+  int rows;  // The most that the left operand has.
+  int warps;
+  int across;  // Warps side by side, each with a slab. The others split K.
+  int stages;
+
+  // In a step, a thread multiplies a run of each of two columns. What a run is made of comes through the
+  // ring: 32 neighbouring bytes, or single words such as a scale, or both.
+  int run;
+  bool has_stream;
+  int words;
+
+  int held_steps;  // For which shared memory keeps the left operand. If 0, that comes through the ring too.
+  bool has_prologue;  // Generated code computes what is held.
+  bool loads_early;   // Nothing that still runs when the kernel starts writes the weights.
+};
+
+template <Config C>
+struct Run {
+  u32 stream[8];
+  u32 words[C.words + 1];
+};
+
+inline constexpr int word_pitch = 2 * 32 * 4;  // Between those of a Run, in a warp's slot of the ring.
+
+// Starts the copy of a word of a Run.
+struct WordCopier {
+  SharedAddress first;
+
+  template <class T>
+  __device__ __forceinline__ void operator()(int word, const T* source, bool is_wanted) const {
+    word_load_async(first + word * word_pitch, source, is_wanted ? 4 : 0);
+  }
+};
+
+struct Extents {
+  int batches, rows, columns, depth;
+  int splits;               // Of K. Each has tiles of its own.
+  int first_block, blocks;  // Those of the grid that take this problem's tiles, in turn.
+};
+
+// An element of the result.
+struct Point {
+  int batch, split, row, column;
+};
+
+// `left` and `stream` give the address of an Element. Plain weights have no `copy_words(element, copier)` and
+// no `decode(element, run, pairs)`. `fetch(point)` loads what `apply(point, sums, fetched)` needs.
+template <class T, int Parts, bool IsKMajor, class Left, class Stream, class CopyWords, class Decode,
+          class Fetch, class Apply>
+struct Problem {
+  using Type = T;
+  static constexpr int parts = Parts, slab_columns = 16 / Parts;
+  static constexpr bool is_k_major = IsKMajor, is_decoded = !same<Decode, Nothing>;
+
+  Extents extents;
+  Left left;
+  Stream stream;
+  Fetch fetch;
+  Apply apply;
+  CopyWords copy_words;
+  Decode decode;
+
+  __device__ __forceinline__ bool has_this_block() const {
+    return blockIdx.x - extents.first_block < u32(extents.blocks);
+  }
+};
+
+template <class T, int Parts, bool IsKMajor, class Left, class Stream, class Fetch, class Apply,
+          class CopyWords = Nothing, class Decode = Nothing>
+__device__ __forceinline__ auto problem(Extents extents, Left left, Stream stream, Fetch fetch, Apply apply,
+                                        CopyWords copy_words = {}, Decode decode = {}) {
+  return Problem<T, Parts, IsKMajor, Left, Stream, CopyWords, Decode, Fetch, Apply>{
+      extents, left, stream, fetch, apply, copy_words, decode};
+}
+
+// One of the elements that a word holds.
+template <class T>
+__device__ __forceinline__ Wide<T> element_of(u32 word, int position) {
+  return Pack<T, 4 / sizeof(T)>{{word}}[position];
+}
+
+}  // namespace ww::gemm::skinny

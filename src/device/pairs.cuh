@@ -1,0 +1,78 @@
+// Arithmetic on two 16-bit floats in one register. Each result is rounded once, and so has the bits that
+// float32 arithmetic and a cast would give.
+#pragma once
+
+#include "mma.cuh"
+
+namespace ww {
+
+template <class T>
+__device__ __forceinline__ u32 twice(float value) {
+  return narrow_pair<T>(value, value);
+}
+
+// All else is made of this, since sm_80 has no other instruction for bfloat16.
+template <class T>
+__device__ __forceinline__ u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("fma.rn.%4x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c), "C"(MatrixElement<T>::name));
+  return result;
+}
+
+inline constexpr u32 sign_bits = 0x80008000;
+
+template <class T>
+__device__ __forceinline__ u32 add_pairs(u32 a, u32 b) {
+  return fma_pairs<T>(a, MatrixElement<T>::ones, b);
+}
+
+template <class T>
+__device__ __forceinline__ u32 sub_pairs(u32 a, u32 b) {
+  return fma_pairs<T>(b, MatrixElement<T>::ones | sign_bits, a);
+}
+
+template <class T>
+__device__ __forceinline__ u32 mul_pairs(u32 a, u32 b) {
+  return fma_pairs<T>(a, b, sign_bits);
+}
+
+// Of both halves, in one instruction.
+template <u32 Mask, u32 Flip>
+__device__ __forceinline__ u32 mask_and_flip(u32 halves) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
+      : "=r"(result)
+      : "r"(halves), "n"(Mask * 0x10001), "n"(Flip * 0x10001));
+  return result;
+}
+
+// Two bit fields, which start at these bits of their words, in the low bytes of a word's halves.
+template <int Low, int High>
+__device__ __forceinline__ u32 spread_fields(u32 low, u32 high) {
+  return __byte_perm(low >> Low % 8, high >> High % 8, Low / 8 | (4 + High / 8) << 8);
+}
+
+// Converts such fields without a conversion: a field becomes the mantissa of a power of two whose last place
+// is 1, which is then taken away. The least value that a field can hold stands for `Lowest`.
+template <class T, int Bits, bool IsSigned, int Lowest>
+__device__ __forceinline__ u32 convert_fields(u32 spread) {
+  constexpr u32 base = same<T, bf16> ? 0x4300 : 0x6400, sign = IsSigned << (Bits - 1);
+  constexpr int base_value = same<T, bf16> ? 128 : 1024;
+  if constexpr (1 << Bits <= base_value) {
+    return sub_pairs<T>(mask_and_flip<(1 << Bits) - 1, base | sign>(spread), twice<T>(base_value - Lowest));
+  } else {  // The eighth bit lands in the exponent, and turns 128 into 256.
+    const u32 centred =
+        sub_pairs<T>(mask_and_flip<0x7f, base>(spread), mask_and_flip<0x80, base | (sign ^ 0x80)>(spread));
+    return Lowest == -128 ? centred : add_pairs<T>(centred, twice<T>(Lowest + 128));
+  }
+}
+
+// The same for two 8-bit floats.
+template <class T, class From>
+__device__ __forceinline__ u32 convert_float8s(u32 spread) {
+  const u32 pair = float16_pair<From>(u16(__byte_perm(spread, 0, 0x20)));
+  if constexpr (same<T, f16>) return pair;
+  return narrow_pair<T>(MatrixElement<f16>::unpack(pair, 0), MatrixElement<f16>::unpack(pair, 1));
+}
+
+}  // namespace ww

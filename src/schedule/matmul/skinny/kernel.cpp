@@ -1,0 +1,187 @@
+#include "schedule/matmul/skinny/kernel.h"
+
+#include <algorithm>
+#include <list>
+
+#include "kernel/dependent.h"
+#include "schedule/matmul/skinny/decoding.h"
+#include "schedule/matmul/skinny/epilogue.h"
+
+namespace warpweld::matmul::skinny {
+namespace {
+
+constexpr DeviceName skeleton_type{"matmul/skinny_gemm.cuh", "gemm::skinny::Gemm"};
+constexpr DeviceName make_problem{"matmul/skinny_problem.cuh", "gemm::skinny::problem"};
+
+std::string_view spelling(bool truth) { return truth ? "true" : "false"; }
+
+std::string config_of(const Tiling& tiling, bool loads_early) {
+  return concat("{.rows = ", tiling.rows, ", .warps = ", tiling.warps, ", .across = ", tiling.across,
+                ", .stages = ", tiling.stages, ", .run = ", tiling.run,
+                ", .has_stream = ", spelling(tiling.has_stream), ", .words = ", tiling.words,
+                ", .held_steps = ", tiling.held_steps,
+                ", .has_prologue = ", spelling(tiling.teams.has_value()),
+                ", .loads_early = ", spelling(loads_early), "}");
+}
+
+// What comes through the ring.
+std::vector<BufferId> weight_buffers(const Work& work) {
+  std::vector<BufferId> buffers;
+  for (const Decoder& decoder : work.decoders) {
+    if (decoder.stream) buffers.push_back(decoder.stream->buffer);
+    for (const Decoder::Source& source : decoder.words) buffers.push_back(source.buffer);
+  }
+  for (const TermId id : work.decoders.empty() ? work.passes.front().products : std::vector<TermId>())
+    buffers.push_back(product_at(work.segment, id).right.buffer);
+  return buffers;
+}
+
+bool needs_wide_offsets(const Work& work, const Target& target, const std::vector<Buffer>& buffers) {
+  const auto needs_them = [&](const Segment& segment) {
+    return choose_index_dtype(segment, target, buffers) == DType::Int64;
+  };
+  return needs_them(work.segment) || (work.prologue && needs_them(*work.prologue)) ||
+         std::ranges::any_of(work.decoders, needs_them, &Decoder::segment);
+}
+
+class ProblemWriter {
+ public:
+  ProblemWriter(Emitter& host, const Work& work, const Tiling& tiling)
+      : emitter_(work.segment, host, 1), b_(host.b), work_(work), tiling_(tiling) {
+    for (const Decoder& decoder : work.decoders) of_decoders_.emplace_back(decoder.segment, host, 1);
+  }
+
+  Value run(const Value& config, const Expr& first_block, const Expr& blocks) && {
+    const auto& [batch, rows, columns, split_axis] = work_.geometry;
+    const term::Matmul& product = work_.product();
+    std::vector<Value> counts;
+    for (const Expr& count : {batch.extent(), rows.extent(), columns.extent(), product.depth,
+                              Expr(tiling_.splits), first_block, blocks})
+      counts.push_back(b_.integer(count, DType::Int32));
+
+    std::vector<Value> arguments = {b_.constant("extents", "gemm::skinny::Extents", braces(counts)), left(),
+                                    stream()};
+    const EmittedEpilogue epilogue = emit_epilogue(emitter_, work_);
+    arguments.insert(arguments.end(), {epilogue.fetch, epilogue.apply});
+    if (!work_.decoders.empty()) {
+      const std::string run = concat("const gemm::skinny::Run<", config.expression().text, ">&");
+      arguments.push_back(b_.procedure("copy_words", {element, {"gemm::skinny::WordCopier", "copy"}}, [&] {
+        for_each_decoder(
+            [](Emitter& emitter, const Decoder& decoder) { copy_words(emitter, decoder, word("copy")); });
+      }));
+      arguments.push_back(b_.procedure("decode", {element, {run, "run"}, {"u32*", "pairs"}}, [&] {
+        for_each_decoder([](Emitter& emitter, const Decoder& decoder) {
+          decode(emitter, decoder, word("run"), word("pairs"));
+        });
+      }));
+    }
+    return b_.constant("problem", "auto",
+                       b_.function(make_problem, type_of(product.factor_dtype), work_.parts(),
+                                   spelling(work_.passes.front().right_is_k_major))(arguments));
+  }
+
+ private:
+  static inline const Parameter element = {"const gemm::Element&", "at"};
+
+  static Value is_first_part() { return infix(word("at").member("part"), "==", word("0")); }
+
+  void for_each_decoder(const std::function<void(Emitter&, const Decoder&)>& write) {
+    const auto first = [&] { write(of_decoders_.front(), work_.decoders.front()); };
+    if (work_.parts() == 1) return first();
+    b_.when(is_first_part(), first, [&] { write(of_decoders_.back(), work_.decoders.back()); });
+  }
+
+  // The Element may lie outside the factor, and is then not read.
+  Value address_of(const term::Factor& factor, const Side& side) {
+    const auto member = [&](std::string_view name, std::optional<Expr> last) {
+      return b_.as_index(word(b_.index_type())({word("at").member(name)}), 0, std::move(last));
+    };
+    std::vector<Expr> point(work_.segment.extents.size());
+    work_.geometry.batch.set_point(member("batch", work_.geometry.batch.extent() - 1), point);
+    side.set_point(member("index", side.extent() - 1), point);
+    const Expr offset =
+        substitute(factor.offset, Role::Axis, point) + member("k", std::nullopt) * factor.stride;
+    return infix(emitter_.pointer(factor.buffer), "+", b_.integer(offset, DType::Int64));
+  }
+
+  Value left() {
+    if (work_.prologue) return word("gemm::Nothing{}");
+    return b_.lambda("left", {element},
+                     [&] { return address_of(work_.product().left, work_.geometry.rows); });
+  }
+
+  Value stream() {
+    if (!tiling_.has_stream) return word("gemm::Nothing{}");
+    return b_.lambda("stream", {element}, [&] {
+      std::vector<Value> addresses;
+      auto emitter = of_decoders_.begin();
+      for (int part = 0; part < work_.parts(); ++part) {
+        const term::Matmul& product = product_at(work_.segment, work_.passes.front().products[part]);
+        addresses.push_back(word("static_cast<const void*>")(
+            {work_.decoders.empty() ? address_of(product.right, work_.geometry.columns)
+                                    : stream_address(*emitter++, work_.decoders[part])}));
+      }
+      return addresses.size() == 1 ? addresses.front()
+                                   : select(is_first_part(), addresses.front(), addresses.back());
+    });
+  }
+
+  Emitter emitter_;
+  KernelBuilder& b_;
+  const Work& work_;
+  const Tiling& tiling_;
+  std::list<Emitter> of_decoders_;
+};
+
+std::string name_of(std::span<const Work> works, const Tiling& tiling) {
+  const Work& work = works.front();
+  const char* prologue = !work.prologue ? "" : work.prologue->reduces_or_scans() ? "norm_" : "prologue_";
+  return concat(prologue, work.decoders.empty() ? "" : "dequantise_",
+                works.size() > 1 ? "skinny_matmuls" : "skinny_matmul", work.parts() > 1 ? "_pair" : "",
+                tiling.splits > 1 ? "_split_k" : "", work.has_bias(work.passes.front()) ? "_bias" : "");
+}
+
+}  // namespace
+
+KernelSource emit_kernel(std::span<const Work> works, const Tiling& tiling, const Target& target,
+                         std::vector<Buffer>& buffers) {
+  Target for_all = target;
+  bool loads_early = true;
+  for (const Work& work : works) {
+    for_all.force_wide_offsets |= needs_wide_offsets(work, target, buffers);
+    for (const BufferId id : weight_buffers(work)) loads_early &= buffers[index_of(id)].is_constant;
+  }
+  Emitter emitter(works.front().segment, for_all, buffers, tiling.threads(), 1);
+  KernelBuilder& b = emitter.b;
+  const Value config =
+      b.variable("config", "static constexpr gemm::skinny::Config", word(config_of(tiling, loads_early)));
+  const Value skeleton = b.variable("skeleton", b.use(skeleton_type, config.expression().text));
+  b.evaluate(word("static_assert")(
+      {infix(skeleton.member("shared_bytes"), "==", word(concat(tiling.shared_bytes())))}));
+
+  const Expr waves = count_waves(works, tiling, target.device);
+  std::vector<Value> problems;
+  Expr blocks;
+  for (const Work& work : works) {
+    const Expr own = ceil_div(count_units(work, tiling), waves);
+    problems.push_back(ProblemWriter(emitter, work, tiling).run(config, blocks, own));
+    blocks += own;
+  }
+  b.evaluate(skeleton.member("start")(problems));
+  std::optional<Emitter> of_prologue;
+  if (tiling.teams)
+    prefetch_shared_operands(of_prologue.emplace(works.front().prologue.value(), emitter, prologue_width));
+  if (loads_early) b.evaluate(b.function({"dependent_launch.cuh", end_of_early_loads})({}));
+  if (of_prologue) emit_prologue(*of_prologue, tiling.teams.value(), skeleton);
+  b.evaluate(skeleton.member("finish")(problems));
+
+  KernelSource source = std::move(emitter).finish(name_of(works, tiling), {.blocks = {blocks, 1, 1}}, 1);
+  // Given room, the blocks of a successor would pile up on the first multiprocessors to have any, and leave
+  // others idle.
+  const int excluding_bytes =
+      target.device.has_dependent_launch ? target.device.shared_bytes_per_multiprocessor / 2 : 0;
+  source.grid.shared_bytes = std::max(tiling.shared_bytes(), excluding_bytes);
+  return source;
+}
+
+}  // namespace warpweld::matmul::skinny

@@ -1,0 +1,210 @@
+"""GEMMs with few rows: their prologues, quantised weights, and the loads that precede the wait."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import quantised
+import random_weights
+import warpweld
+from benchmarks import few_rows
+from harness import (
+    ARCHITECTURES,
+    BF16,
+    F16,
+    assert_same,
+    check,
+    check_calls,
+    compile,
+    counted,
+    kernels_of,
+    name_of,
+)
+from test_matmul import GENERATED, check_generated, meta, rotate, small
+from warpweld._testing import overrides
+
+
+def check_skinny(fn, *args, **settings):
+    (kernel,) = check_generated(fn, *args, **settings)
+    assert kernel.plan.startswith("skinny")
+    return kernel
+
+
+@pytest.mark.parametrize("plan", range(3))
+@pytest.mark.parametrize("rows", [1, 19])
+def test_each_plan_gives_eagers_bits_on_ragged_tiles(new, rows, plan):
+    def fn(x, w, bias, residual):
+        return F.linear(x[:, :1003], w[:, :1003], bias).relu() + residual
+
+    check_skinny(
+        fn, small(new, rows, 1008), small(new, 301, 1008), small(new, 301), small(new, rows, 301), plan=plan
+    )
+
+
+@pytest.mark.parametrize("target", ["few", "sm_80"])
+def test_weights_are_read_in_the_layout_that_they_have(new, target):
+    x, w = small(new, 3, 520, dtype=F16), small(new, 520, 200, dtype=F16)
+    check_skinny(torch.mm, x, w[:, :197], target=target)
+    check_skinny(torch.mv, w.t().contiguous(), x[0], target=target)
+
+
+def test_a_long_k_is_split_among_blocks_where_columns_are_few(new):
+    gemm, _ = check_generated(F.linear, small(new, 2, 16384), small(new, 16, 16384), target="sm_90")
+    assert gemm.plan.startswith("skinny") and "K split" in gemm.plan
+
+
+def test_one_kernel_serves_a_class_of_row_counts(new):
+    w = small(new, 64, 256)
+    calls = [(small(new, rows, 256), w) for rows in (2, 5, 8)]
+    compiled = compile(F.linear, **GENERATED)
+    torch._dynamo.mark_dynamic(calls[0][0], 0)
+    compiled(*calls[0])
+    before = warpweld.stats().compiles
+    check_calls(F.linear, calls, compiled=compiled, tolerance=0, launches=3)
+    assert warpweld.stats().compiles == before
+
+
+NORMS = {
+    "rms": lambda x, g: F.rms_norm(x, g.shape, g, 1e-5),
+    "layer": lambda x, g: F.layer_norm(x, g.shape, g, g),
+    "softmax": lambda x, g: (x * g).softmax(-1),
+}
+
+
+@pytest.mark.parametrize(("norm", "rows"), [("rms", 1), ("layer", 3), ("softmax", 12)])
+def test_a_norm_is_a_prologue_and_is_rounded_as_if_it_were_stored(new, norm, rows):
+    def fn(x, g, w):
+        return F.linear(NORMS[norm](x, g), w)
+
+    x, g, w = (
+        new.normal(rows, 264, dtype=BF16),
+        new.normal(264, dtype=BF16),
+        torch.eye(264, dtype=BF16, device=new.device),
+    )
+    with counted(launches=1):
+        fused = compile(fn, **GENERATED)(x, g, w)
+    assert_same(fused, NORMS[norm](x, g), tolerance=2**-7)
+
+
+def test_a_norm_that_is_also_used_elsewhere_keeps_its_kernel(new):
+    def fn(x, w):
+        h = x - x.amax(-1, keepdim=True)
+        return F.linear(h, w) + h
+
+    assert len(check_generated(fn, small(new, 2, 128), small(new, 128, 128))) == 2
+
+
+def test_a_prologue_reads_nothing_that_its_kernel_writes(new):
+    def fn(x, w):
+        x.add_(F.linear(x - x.amax(-1, keepdim=True), w))
+
+    check(fn, small(new, 2, 128), small(new, 128, 128), compiled=compile(fn, **GENERATED), tolerance=0)
+
+
+def test_norm_projections_rotation_and_cache_writes_are_one_launch(new):
+    def fn(x, wq, wk, wv, cos, sin, keys, values, position):
+        h = x - x.amax(-1, keepdim=True)
+        keys.index_copy_(2, position, rotate(h, wk, cos, sin))
+        values.index_copy_(2, position, F.linear(h, wv).unflatten(-1, (-1, 64)).transpose(1, 2))
+        return rotate(h, wq, cos, sin)
+
+    shapes = (2, 1, 128), (256, 128), (128, 128), (128, 128), (1, 64), (1, 64), (2, 2, 9, 64), (2, 2, 9, 64)
+    args = *(small(new, *shape) for shape in shapes), torch.tensor([5], device=new.device)
+    check(fn, *args, compiled=compile(fn, **GENERATED), launches=1, tolerance=0)
+
+
+@pytest.mark.parametrize("format", quantised.FORMATS, ids=name_of)
+def test_a_weight_is_unpacked_inside_its_product(new, format):
+    unpack, tensors = format(new, 40, 384, BF16)
+    kernel = check_skinny(lambda x, *tensors: F.linear(x, unpack(*tensors)), small(new, 3, 384), *tensors)
+    assert kernel.name.startswith("dequantise")
+
+
+def test_both_weights_of_a_gate_are_unpacked_and_can_be_stored_first(new):
+    (unpack, gate), (_, up) = (quantised.int4(new, 24, 256, F16) for _ in range(2))
+
+    def fn(x, *tensors):
+        return F.linear(x, unpack(*tensors[:2])).sign() * F.linear(x, unpack(*tensors[2:]))
+
+    args = small(new, 9, 256, dtype=F16), *gate, *up
+    plans = check_skinny(fn, *args).plans
+    last = next(i for i, plan in enumerate(plans) if plan.startswith("weights stored first"))
+    assert len(check_generated(fn, *args, plan=last)) == 3
+
+
+@pytest.mark.host
+def test_int4_is_decoded_two_weights_to_an_instruction():
+    args = meta(4096, 2048, dtype=torch.uint8), meta(4096, 32), meta(1, 4096)
+    (kernel,) = warpweld.explain(few_rows.int4_linear, *args, arch="sm_90").kernels
+    assert "fma.rn.bf16x2" in kernel.ptx and "cvt.rn.f32" not in kernel.ptx
+    assert kernel.bytes_moved == 4096 * (2048 + 64 + 4)
+
+
+@pytest.mark.host
+def test_with_many_rows_a_weight_is_dequantised_first():
+    args = meta(4096, 2048, dtype=torch.uint8), meta(4096, 32), meta(1024, 4096)
+    assert warpweld.explain(few_rows.int4_linear, *args, arch="sm_90").kernels[0].scheduler == "pointwise"
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_a_quantised_product_assembles_without_spills(arch):
+    args = meta(14336, 4096, dtype=torch.int8), meta(14336), meta(16, 4096)
+    (kernel,) = warpweld.explain(few_rows.int8_linear, *args, arch=arch).kernels
+    assert (kernel.spill_bytes, kernel.plan) == (0, kernel.plans[0])
+
+
+def loads_early(kernel):
+    return "cp.async" in kernel.ptx.partition("griddepcontrol.wait")[0] and "griddepcontrol" in kernel.ptx
+
+
+def test_weights_are_loaded_before_the_wait_for_the_previous_kernel(new):
+    def fn(x, w):
+        return F.linear(F.linear(x, w).sign(), w)
+
+    kernels = check_generated(fn, small(new, 2, 128), small(new, 128, 128))
+    assert [loads_early(kernel) for kernel in kernels] == [False, True]
+
+
+def test_a_weight_that_the_program_writes_is_not_loaded_early(new):
+    def fn(x, w, row, position):
+        w.index_copy_(0, position, row)
+        return F.linear(x, w)
+
+    args = small(new, 2, 128), small(new, 64, 128), small(new, 1, 128), torch.tensor([3], device=new.device)
+    check(fn, *args, compiled=compile(fn, **GENERATED), tolerance=0)
+    *_, gemm = kernels_of(fn, *args, options=GENERATED)
+    assert gemm.plan.startswith("skinny") and not loads_early(gemm)
+
+
+@torch.library.custom_op("skinny::alias_free_copy", mutates_args=())
+def foreign_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+foreign_copy.register_fake(torch.empty_like)
+
+
+def test_a_weight_that_another_kernel_has_just_written_is_not_loaded_early(new):
+    """The emulator reports any early load that follows a kernel which is not the program's own."""
+
+    def fn(x, w):
+        return F.linear(foreign_copy(x), w)
+
+    x, w = small(new, 2, 128), small(new, 64, 128)
+    compiled, update = compile(fn, **GENERATED), torch.compile(lambda w: w.neg_(), backend="warpweld")
+    assert loads_early(kernels_of(fn, x, w, options=GENERATED)[-1])
+    with overrides(device=None if new.device == "cuda" else "few"):
+        results = [compiled(x, update(w)) for _ in range(200 if new.device == "cuda" else 2)]
+    assert_same(
+        torch.stack(results[1::2]), F.linear(x, w).expand(len(results) // 2, -1, -1).contiguous(), tolerance=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_weights(device, seed):
+    counts, failures = random_weights.run(str(seed), SimpleNamespace(device=device, gpu=device == "cuda"))
+    assert not failures, failures[0]
+    assert sum(counts.values()) == 1
