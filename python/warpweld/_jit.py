@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from warpweld import _core, compat
 from warpweld.backend import compile_graph
-from warpweld.compat import default_devices
+from warpweld.compat import default_devices, stance
 from warpweld.compat.frames import Capture, History, Pieces, Untraceable, capture, set_frame_hook
 from warpweld.errors import UserError, notify_once
 from warpweld.frontend import exposed_gradients, placement
@@ -54,6 +54,8 @@ def jit(fn: Any = None, *, options: Mapping[str, Any] | None = None) -> Any:
                 return call(*args, **kwargs)
             finally:
                 set_frame_hook(hook)
+        if stance() == "force_eager":
+            return fn(*args, **kwargs)
         likely = traces.latest.successor
         if likely.devices == default_devices() and likely.holds({"fn": fn, "args": args, "kwargs": kwargs}):
             traces.latest = likely
@@ -115,6 +117,12 @@ class _Traces:
         scope = {"fn": self._fn, "args": args, "kwargs": kwargs}
         if found := kind.find(scope):
             return self._run(found, args, kwargs)
+        if kind.is_worth_tracing and stance() == "eager_on_recompile":
+            return self._fn(*args, **kwargs)
+        if kind.is_worth_tracing and stance() == "fail_on_recompile":
+            raise UserError(
+                f"jit would trace {self._name} for this call, but the stance is 'fail_on_recompile'."
+            )
         if kind.is_worth_tracing and (found := self._trace(kind, scope)):
             result = self._run(found, args, kwargs)
             if not found.holds(scope):

@@ -64,6 +64,12 @@ def specialized(number: float) -> float:
     return guard_scalar(number)
 
 
+def is_option_of_inductor(name: str) -> bool:
+    from torch._inductor import list_options
+
+    return name in list_options()
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor of the same dtype that this is a view of, or itself."""
     base = getattr(tensor, "_inference_mode_base", None)

@@ -17,6 +17,16 @@ _MODES = {
 }
 _MATMUL_MODES = ("auto", "generated", "library")
 
+# Inductor's options that have a meaning here: the option that each sets, and to what if it is on and if it is off.
+_OF_INDUCTOR: dict[str, tuple[str, Any, Any]] = {
+    "triton.cudagraphs": ("cudagraphs", True, None),
+    "max_autotune": ("autotune", True, None),
+    "max_autotune_gemm": ("autotune", True, None),
+    "max_autotune_pointwise": ("autotune", True, None),
+    "coordinate_descent_tuning": ("autotune", True, None),
+    "epilogue_fusion": ("matmul", None, "library"),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Overrides:
@@ -47,13 +57,31 @@ class Options:
             raise UserError(f"unknown mode {mode!r}. The modes are {', '.join(_MODES)}.")
         known = sorted(field.name for field in dataclasses.fields(Options) if field.name != "overrides")
         chosen: dict[str, Any] = dict.fromkeys(_MODES[mode or "default"], True)
+        own: dict[str, Any] = {}
         for name, value in (options or {}).items():
-            if name not in known:
-                raise UserError(f"unknown option {name!r}. The options are {', '.join(known)}.")
-            *others, last = allowed = _MATMUL_MODES if name == "matmul" else (True, False)
-            if value not in allowed:
-                raise UserError(
-                    f"the option {name!r} must be {', '.join(map(repr, others))} or {last!r}, not {value!r}."
-                )
-            chosen[name] = allowed[allowed.index(value)]
-        return Options(**chosen)
+            if name in known:
+                own[name] = _checked(name, value, _MATMUL_MODES if name == "matmul" else (True, False))
+                continue
+            if (spelled := str(name).replace("-", "_")) not in _OF_INDUCTOR:
+                raise UserError(f"{_refusal(name, spelled)} The options are {', '.join(known)}.")
+            option, if_on, if_off = _OF_INDUCTOR[spelled]
+            if (meant := if_on if _checked(name, value, (True, False)) else if_off) is not None:
+                chosen[option] = meant
+        return Options(**chosen | own)
+
+
+def _checked(name: str, value: Any, allowed: tuple[Any, ...]) -> Any:
+    *others, last = allowed
+    if value not in allowed:
+        raise UserError(
+            f"the option {name!r} must be {', '.join(map(repr, others))} or {last!r}, not {value!r}."
+        )
+    return allowed[allowed.index(value)]
+
+
+def _refusal(name: str, spelled: str) -> str:
+    from warpweld.host import is_option_of_inductor
+
+    if not is_option_of_inductor(spelled):
+        return f"unknown option {name!r}."
+    return f"the option {name!r} is Inductor's and has no meaning for warpweld, so leave it out. Of Inductor's, it takes {', '.join(_OF_INDUCTOR)}."

@@ -10,6 +10,7 @@ import samples
 import warpweld
 from harness import BF16, assert_same, check, compile, counted, run_python
 from warpweld._testing import overrides
+from warpweld.options import Options
 
 
 def sorts(x):
@@ -79,6 +80,65 @@ def test_a_dtype_without_kernels_falls_back(new):
 def test_an_unknown_option_lists_the_known_ones(new):
     with pytest.raises(warpweld.Error, match=r"autotuen.*autotune.*cudagraphs.*debug.*strict"):
         compile(torch.neg, autotuen=True)(new.normal(3))
+
+
+@pytest.mark.parametrize(
+    ("inductors", "ours"),
+    [
+        ({"triton.cudagraphs": True, "epilogue_fusion": True}, {"cudagraphs": True}),
+        ({"max-autotune": True, "max_autotune_gemm": False}, {"autotune": True}),
+        ({"epilogue_fusion": False, "triton.cudagraphs": False}, {"matmul": "library"}),
+        ({"autotune": False, "coordinate_descent_tuning": True}, {}),
+    ],
+)
+def test_inductors_options_set_their_counterparts(inductors, ours):
+    assert Options.parse(inductors) == Options.parse(ours)
+
+
+def test_inductors_other_options_are_named_as_such(new):
+    check(torch.neg, new.normal(3), compiled=compile(torch.neg, epilogue_fusion=True, max_autotune=False))
+    with pytest.raises(warpweld.UserError, match=r"'shape_padding' is Inductor's.*max_autotune"):
+        compile(torch.neg, shape_padding=True)(new.normal(3))
+    with pytest.raises(warpweld.UserError, match="'max_autotune' must be True or False"):
+        Options.parse({"max_autotune": "yes"})
+
+
+@pytest.mark.parametrize(
+    "wrap", [warpweld.jit, torch.compile(backend="warpweld", dynamic=False)], ids=["jit", "compile"]
+)
+def test_stances_are_honoured(new, wrap):
+    fast, seen, unseen = wrap(lambda x: x + 1), new.whole(3), new.whole(4)
+    fast(seen)
+    for stance, x, launches in (
+        ("force_eager", seen, 0),
+        ("eager_on_recompile", seen, 1),
+        ("eager_on_recompile", unseen, 0),
+        ("fail_on_recompile", seen, 1),
+    ):
+        with torch.compiler.set_stance(stance), counted(launches):
+            assert torch.equal(fast(x), x + 1)
+    with (
+        torch.compiler.set_stance("fail_on_recompile"),
+        pytest.raises(RuntimeError, match="fail_on_recompile"),
+    ):
+        fast(unseen)
+    with counted(1):
+        fast(unseen)
+
+
+@pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
+def test_a_stance_may_put_compiling_off(new, stance, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.eval_frame._EXAMPLE_INPUTS", None)  # It outlasts a reset.
+    fast = torch.compile(lambda x: x + 1, backend="warpweld")
+    with torch.compiler.set_stance(stance):
+        for size, launches in ((3, 0), (4, 1), (5, 1)):
+            with counted(launches):
+                assert torch.equal(fast(x := new.whole(size)), x + 1)
+
+
+def test_a_stance_may_force_the_backend(new):
+    with torch.compiler.set_stance(force_backend="warpweld"), counted(1):
+        torch.compile(lambda x: x + 1, backend="eager")(new.whole(3))
 
 
 def test_strict_refuses_a_fallback(new):

@@ -21,6 +21,7 @@ import torch._decomp
 import torch._dynamo
 import torch.utils.checkpoint
 from torch import fx
+from torch._dynamo import eval_frame
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -225,6 +226,10 @@ def is_region(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() == "invoke_subgraph"
 
 
+def is_foreach_map(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and target.name() == "foreach_map"
+
+
 def writes_arguments(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
@@ -413,6 +418,11 @@ def in_short(reason: str) -> str:
     """The first line names the cause, unless the break was put off until a call."""
     delayed = re.search(r"Reason: (.+?)(?:\.\s|$)", reason, re.MULTILINE)
     return delayed[1] if delayed else reason.strip().partition("\n")[0]
+
+
+def stance() -> str:
+    """As `torch.compiler.set_stance` has it."""
+    return eval_frame._stance.stance
 
 
 def count_graphs() -> int:
