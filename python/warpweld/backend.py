@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 from torch import fx
 
 from warpweld import compat
-from warpweld.compat import aot
+from warpweld.compat import aot, artifacts
 from warpweld.errors import Error
-from warpweld.frontend import effects, faults, placement
-from warpweld.frontend.routes import compile_module, compile_with_lists
+from warpweld.frontend import effects, faults, placement, portable
+from warpweld.frontend.routes import Traced, compile_module, compile_with_lists
 from warpweld.options import Options
 
 
@@ -20,18 +20,24 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    traced: list[Traced] = []
     try:
         chosen = Options.parse(options, mode)
         try:
-            return _compile(module, example_inputs, chosen)
+            route = _compile(module, example_inputs, chosen, traced.append)
         except Exception as error:
             faults.account_for(error, module, example_inputs, chosen)
-            return placement.counted(module)
+            route = placement.counted(module)
     except Error as error:
-        return _raising(error)
+        if artifacts.is_compiling_ahead():
+            raise
+        route = _raising(error)
+    return portable.offer(route, next(iter(traced), None), module)
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+def _compile(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, on_traced: Callable[[Traced], None]
+) -> Callable[..., Any]:
     if reason := effects.reason_for_eager(module):
         return effects.in_eager(module, reason, options)
     if reason := placement.reason_for_aten(compat.example_tensors(module)):
@@ -44,7 +50,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         return placement.in_aten(module, "PyTorch would lose its update of a collective's result", options)
     if any(isinstance(each, list | tuple | dict) for each in inputs):
         return compile_with_lists(module, inputs, options)
-    return compile_module(module, inputs, options)
+    return compile_module(module, inputs, options, on_traced)
 
 
 def _raising(error: Error) -> Callable[..., NoReturn]:

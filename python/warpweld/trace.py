@@ -95,8 +95,8 @@ class Step:
         return location_in(self.stack_trace)
 
     def __getstate__(self) -> dict[str, Any]:
-        if isinstance(self.target, torch.nn.Module):
-            raise pickle.PicklingError("a graph with subgraphs is not cached")
+        if isinstance(self.target, fx.GraphModule):
+            raise pickle.PicklingError("a subgraph is left to PyTorch")
         is_operator = isinstance(self.target, compat.OpOverload | compat.HigherOrderOperator)
         return {**vars(self), "target": _OperatorName(self.target)} if is_operator else vars(self)
 

@@ -89,6 +89,15 @@ void bind_runtime(nb::module_& module) {
       .def_prop_ro("cache_directory",
                    [](const Runtime& runtime) { return runtime.settings().cache_directory; })
       .def("cache_usage", [](Runtime& runtime) { return runtime.disk_cache().usage(); })
+      .def("pack_used_entries",
+           [](Runtime& runtime) {
+             const std::string packed = runtime.disk_cache().pack_used();
+             return nb::bytes(packed.data(), packed.size());
+           })
+      .def("adopt_entries",
+           [](Runtime& runtime, const nb::bytes& packed) {
+             runtime.disk_cache().adopt({packed.c_str(), packed.size()});
+           })
       .def("clear_cache", [](Runtime& runtime) { runtime.disk_cache().clear(); });
 
   nb::class_<ExportedProgram>(module, "ExportedProgram")

@@ -93,6 +93,12 @@ std::error_code publish(const std::string& path, std::string_view contents) {
   return error;
 }
 
+// An entry's key and value, unless it is damaged.
+std::optional<std::vector<std::string_view>> fields_of(std::string_view entry) {
+  const std::string_view body = entry.substr(std::min(digest_length, entry.size()));
+  return entry.starts_with(digest(body)) ? unpack_fields(body, 2) : std::nullopt;
+}
+
 }  // namespace
 
 DiskCache::DiskCache(const Settings& settings)
@@ -108,13 +114,13 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
   const std::optional<std::string> contents = read_file(path, limit_bytes_);
   if (!contents) return std::nullopt;
 
-  const std::string_view body = std::string_view(*contents).substr(std::min(digest_length, contents->size()));
-  const auto fields = unpack_fields(body, 2);
-  if (!fields || !contents->starts_with(digest(body))) {
+  const auto fields = fields_of(*contents);
+  if (!fields) {
     if (log_) log_(concat("ignoring the cache entry ", path, ", which is damaged or not private"));
     return std::nullopt;
   }
   if (fields->front() != key) return std::nullopt;
+  note_use(path);
   return std::string(fields->back());
 }
 
@@ -127,7 +133,32 @@ void DiskCache::store(std::string_view key, std::string_view value) {
     if (log_) log_(concat("cannot write to the cache in ", directory_, ": ", error.message()));
     return;
   }
+  note_use(path_of(key));
   if ((bytes_until_eviction_ -= std::ssize(body)) < 0) evict();
+}
+
+void DiskCache::note_use(std::string path) const {
+  const std::lock_guard lock(mutex_);
+  used_paths_.insert(std::move(path));
+}
+
+std::string DiskCache::pack_used() const {
+  std::unique_lock lock(mutex_);
+  const std::set<std::string> paths = used_paths_;
+  lock.unlock();
+  std::string packed;
+  for (const std::string& path : paths) {
+    if (const auto entry = read_file(path, limit_bytes_)) packed += pack_fields({*entry});
+  }
+  return packed;
+}
+
+void DiskCache::adopt(std::string_view packed) {
+  const auto entries = unpack_fields(packed);
+  if (!entries) return;
+  for (const std::string_view entry : *entries) {
+    if (const auto fields = fields_of(entry)) store(fields->front(), fields->back());
+  }
 }
 
 // Listing the directory is slow, so a process does it at its first store and then once in a while.

@@ -4,7 +4,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -19,6 +21,10 @@ class DiskCache {
   std::optional<std::string> load(std::string_view key) const;
   void store(std::string_view key, std::string_view value);
 
+  // The entries that this object has loaded or stored, and a way into another cache for them.
+  std::string pack_used() const;
+  void adopt(std::string_view packed);
+
   struct Usage {
     std::int64_t entries = 0;
     std::int64_t bytes = 0;
@@ -30,12 +36,16 @@ class DiskCache {
 
  private:
   std::string path_of(std::string_view key) const;
+  void note_use(std::string path) const;
   void evict();
 
   std::string directory_;
   std::int64_t limit_bytes_;
   MessageHandler log_;
   std::atomic<std::int64_t> bytes_until_eviction_ = 0;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  mutable std::set<std::string> used_paths_;
 };
 
 }  // namespace warpweld

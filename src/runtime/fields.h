@@ -20,9 +20,9 @@ inline std::string pack_fields(std::initializer_list<std::string_view> fields) {
   return packed;
 }
 
-// Nothing, unless `packed` is exactly `count` fields.
+// Nothing, unless `packed` is whole fields, and `count` of them if that is given.
 inline std::optional<std::vector<std::string_view>> unpack_fields(std::string_view packed,
-                                                                  std::size_t count) {
+                                                                  std::optional<std::size_t> count = {}) {
   std::vector<std::string_view> fields;
   for (std::uint64_t length = 0; packed.size() >= sizeof length; packed.remove_prefix(length)) {
     std::memcpy(&length, packed.data(), sizeof length);
@@ -30,7 +30,7 @@ inline std::optional<std::vector<std::string_view>> unpack_fields(std::string_vi
     if (length > packed.size()) return std::nullopt;
     fields.push_back(packed.substr(0, length));
   }
-  if (!packed.empty() || fields.size() != count) return std::nullopt;
+  if (!packed.empty() || fields.size() != count.value_or(fields.size())) return std::nullopt;
   return fields;
 }
 

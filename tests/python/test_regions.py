@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import foreach_map, scan
 from torch._higher_order_ops import map as map_over
-from torch._higher_order_ops import scan
 
 import warpweld
 from harness import BOOL, F16, I64, check, check_calls, compile, counted
@@ -85,3 +85,15 @@ def test_what_a_body_leaves_to_aten_is_counted_reported_and_refused_under_strict
     assert [each.op for each in warpweld.explain(fn, *args).fallbacks] == ["aten.sort.default"]
     with pytest.raises(warpweld.UserError, match="sort"):
         compile(fn, strict=True)(*args)
+
+
+def test_foreach_map_shares_a_launch_among_its_tensors_and_trains(new):
+    def update(x, y):
+        return x - 0.1 * y.tanh()
+
+    def in_python(xs, ys):
+        return list(map(update, xs, ys))
+
+    xs, ys = ([new.normal(length) for length in (8, 24, 40, 64, 72)] for _ in range(2))
+    check(in_python, xs, ys, compiled=compile(lambda xs, ys: foreach_map(update, xs, ys)), launches=1)
+    check(in_python, xs, ys, compiled=compile(lambda xs, ys: foreach_map(update, xs, ys)), backward=True)

@@ -334,6 +334,7 @@ def compile_passes(
     torch._dynamo.utils.counters["aot_autograd"]["total"] += 1  # Tells DDP that it may make its fake call.
     # The core merges duplicates itself, and PyTorch's pass for that imports all of Inductor.
     settings = {"cse": False, "bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    settings["strict_autograd_cache"] = False  # `aot_compile` sets it. What cannot be saved can still run.
     with (
         tracing(TracingContext.try_get() or TracingContext(FakeTensorMode())),
         torch._functorch.config.patch(settings),

@@ -8,6 +8,7 @@ from torch import fx, nn
 from warpweld import compat, trace
 from warpweld.compat.aot import Convention
 from warpweld.frontend import effects
+from warpweld.frontend.faults import Resilient
 from warpweld.frontend.islands import Island, outline_islands
 from warpweld.options import Options
 
@@ -15,15 +16,27 @@ from warpweld.options import Options
 class Body(nn.Module):
     """Stands for a graph. Blocks of one kind share a graph, and so are compiled once."""
 
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+    def __init__(self, compiled: Island, has_one_result: bool, module: fx.GraphModule | None = None) -> None:
         super().__init__()
-        self.graph, self.meta = module.graph, module.meta  # PyTorch's operators look at these.
-        self.trace = trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
-        self._has_one_result = not isinstance(module.graph.output_node().args[0], list | tuple)
-        compile_bodies(self.trace, options)
-        outline_islands(self.trace, Convention("inference"), options)
-        self._compiled = Island(self.trace, options)
-        self.resilient = self._compiled.resilient
+        self._compiled, self._has_one_result, self.trace = compiled, has_one_result, compiled.trace
+        # PyTorch's operators look at these.
+        self.graph, self.meta = (module.graph, module.meta) if module else (fx.Graph(), {})
+
+    @staticmethod
+    def of(module: fx.GraphModule, options: Options) -> "Body":
+        graph = trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
+        compile_bodies(graph, options)
+        outline_islands(graph, Convention("inference"), options)
+        return Body(
+            Island(graph, options), not isinstance(module.graph.output_node().args[0], list | tuple), module
+        )
+
+    @property
+    def resilient(self) -> Resilient:
+        return self._compiled.resilient
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Body, (self._compiled, self._has_one_result)
 
     def forward(self, *operands: Any) -> Any:
         results = self._compiled(*operands)
@@ -37,7 +50,7 @@ def compile_bodies(graph: trace.Trace, options: Options) -> None:
         if compat.is_control_flow(step.target) and not effects.is_barrier(step):
             for each in step.inputs:
                 if isinstance(module := each.target, fx.GraphModule):
-                    each.target = compiled[module] = compiled.get(module) or Body(module, options)
+                    each.target = compiled[module] = compiled.get(module) or Body.of(module, options)
 
 
 def bodies_in(graph: trace.Trace) -> Iterator[Body | Island]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -17,14 +19,15 @@ from torch import fx
 import warpweld
 from warpweld import compat, progress, trace
 from warpweld.attention import drop_copies_of_results, fusing_attention
-from warpweld.compat import aot
+from warpweld.compat import aot, artifacts
 from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError
 from warpweld.frontend import cudagraphs, effects, faults, masks, placement, saved_layouts, saving, seeds
 from warpweld.frontend.assemble import Translation, interpreted
-from warpweld.frontend.bodies import compile_bodies
+from warpweld.frontend.bodies import bodies_in, compile_bodies
 from warpweld.frontend.decompositions import decompositions
 from warpweld.frontend.donation import Donating
+from warpweld.frontend.inlining import inline_graphs
 from warpweld.frontend.islands import outline_islands, sparing_empty_tensors
 from warpweld.frontend.translate import home_device
 from warpweld.lowering.table import COMPOSITES, CORRECTIONS
@@ -56,6 +59,8 @@ class Pass(aot.OutputCode):
 
     def post_compile(self, *unused: Any) -> None:
         self.resilient = faults.Resilient(self.trace, self.convention, self.options)
+        for body in bodies_in(self.trace):
+            _ = body.resilient  # Translated now, under the switches that it was traced with.
         self.run: cudagraphs.Run = self.resilient.__call__
         if self.options.cudagraphs:
             self.run = self._replayed()
@@ -123,6 +128,15 @@ def _outside_autocast(run: cudagraphs.Run) -> cudagraphs.Run:
     return as_traced
 
 
+@contextlib.contextmanager
+def hearing_of_passes() -> Iterator[list[Pass]]:
+    token = _passes.set([])
+    try:
+        yield _passes.get()
+    finally:
+        _passes.reset(token)
+
+
 def _prepare_joint(joint: fx.GraphModule) -> None:
     masks.rewrite_selections(joint.graph)
     seeds.keep_seeds(joint)
@@ -150,36 +164,33 @@ def trace_passes(
         compiled.post_compile()
         return compiled
 
+    inline_graphs(module)
     cache_tag = _cache_tag(module, inputs, options) if is_cached else None
-    passes: list[Pass] = []
-    token = _passes.set(passes)
-    try:
-        with (
-            progress.showing("tracing"),
-            compat.replaced_composites(COMPOSITES),
-            compat.wrapped_operators(CORRECTIONS),
-            fusing_attention(module, options.overrides.device),
-        ):
-            compiled = aot.compile_passes(
-                module,
-                inputs,
-                compile_pass=compile_pass,
-                decompositions=decompositions(),
-                partition=aot.partitioner(
-                    _prepare_joint,
-                    functools.partial(saving.choose_saved, has_epilogues=options.matmul != "library"),
-                    saving.with_unrepeatable,
-                    saved_layouts.choose,
-                ),
-                cache_tag=cache_tag,
-            )
-    finally:
-        _passes.reset(token)
+    with (
+        hearing_of_passes() as passes,
+        progress.showing("tracing"),
+        compat.replaced_composites(COMPOSITES),
+        compat.wrapped_operators(CORRECTIONS),
+        fusing_attention(module, options.overrides.device),
+    ):
+        compiled = aot.compile_passes(
+            module,
+            inputs,
+            compile_pass=compile_pass,
+            decompositions=decompositions(),
+            partition=aot.partitioner(
+                _prepare_joint,
+                functools.partial(saving.choose_saved, has_epilogues=options.matmul != "library"),
+                saving.with_unrepeatable,
+                saved_layouts.choose,
+            ),
+            cache_tag=cache_tag,
+        )
     return compiled, sorted(passes, key=lambda each: each.is_backward)
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(warpweld.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -188,11 +199,15 @@ def _source_digest() -> str:
 
 def _cache_tag(module: torch.nn.Module, inputs: Sequence[Any], options: Options) -> str | None:
     """What PyTorch's cache key lacks. It has nothing of the backend, and nothing of how inputs share memory."""
+    if (
+        artifacts.is_compiling_ahead()
+    ):  # Only an entry of the cache can be saved. This one is never found again.
+        return f"warpweld {uuid.uuid4()}"
     if not isinstance(module, fx.GraphModule) or sharing_storage(inputs) or aot.is_bucket_of_ddp():
         return None
     if any(aot.is_foreign(node.target) or aot.is_changing_float(node) for node in module.graph.nodes):
         return None
-    return f"warpweld {_source_digest()} {options}"
+    return f"warpweld {source_digest()} {options}"
 
 
 def sharing_storage(inputs: Sequence[Any]) -> list[int]:

@@ -1,6 +1,7 @@
 """The way from a call to its forward pass: straight to the executable, through AOTAutograd's wrapper, or to ATen."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -17,15 +18,54 @@ from warpweld.options import Options
 Route = Callable[..., Any]
 
 
-def compile_module(module: torch.nn.Module, inputs: Sequence[Any], options: Options) -> Route:
+@dataclass(frozen=True)
+class Entrance:
+    """What the traced call's arguments say about the way to a forward pass."""
+
+    needs_wrapper: bool
+    merged: list[int]  # The arguments that AOTAutograd has taken together, since they share a storage.
+    sharing: list[Any]  # How those lie in it.
+    viewed: list[int]  # The arguments that must start their storage.
+
+
+@dataclass(frozen=True)
+class Traced:
+    wrapper: Route
+    forward: Pass
+    entrance: Entrance
+
+    def route(self, module: Route) -> Route:
+        """`module` serves the calls that the passes cannot."""
+        self.forward.resilient.has_alternative = True
+        return _first_that_compiles(self._routes(module), module, self.forward.options)
+
+    def _routes(self, module: Route) -> list[Route]:
+        """The quickest first."""
+        forward = self.forward
+        if forward.convention.written or forward.translation.assumes_offsets:
+            return [_guarding_overlap(self, module)]
+        if self.entrance.needs_wrapper:
+            return [self.wrapper]
+        is_bare = forward.translation.is_bare and not forward.options.cudagraphs
+        bare = [cast(Route, forward.translation.executable)] if is_bare else []
+        return [*bare, lambda *args: forward.run(list(args))]
+
+
+def compile_module(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    options: Options,
+    on_traced: Callable[[Traced], None] = lambda traced: None,
+) -> Route:
     wrapper, passes = trace_passes(module, inputs, options, is_cached=True)
     if options.strict:
         _refuse_fallbacks(passes)
     forward = passes[0]
     if reason := _reason_to_distrust(forward, inputs):
         return placement.in_aten(module, reason, options)
-    forward.resilient.has_alternative = True
-    return _first_that_compiles(_routes(wrapper, module, inputs, forward), module, options)
+    traced = Traced(wrapper, forward, _entrance(module, inputs, forward))
+    on_traced(traced)
+    return traced.route(module)
 
 
 def compile_with_lists(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Route:
@@ -49,19 +89,7 @@ def _reason_to_distrust(forward: Pass, inputs: Sequence[Any]) -> str | None:
     return lost_writes.reason_to_distrust(forward.trace, convention.written)
 
 
-def _routes(wrapper: Route, module: torch.nn.Module, inputs: Sequence[Any], forward: Pass) -> list[Route]:
-    """The quickest first."""
-    if forward.convention.written or forward.translation.assumes_offsets:
-        return [_guarding_overlap(wrapper, module, inputs, forward)]
-    has_subclasses = aot.unwraps([*inputs, *compat.example_tensors(module)])
-    if has_subclasses or not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp():
-        return [wrapper]
-    is_bare = forward.translation.is_bare and not forward.options.cudagraphs
-    bare = [cast(Route, forward.translation.executable)] if is_bare else []
-    return [*bare, lambda *args: forward.run(list(args))]
-
-
-def _first_that_compiles(routes: Sequence[Route], module: torch.nn.Module, options: Options) -> Route:
+def _first_that_compiles(routes: Sequence[Route], module: Route, options: Options) -> Route:
     """Takes the next route from the time that one lets a fault through, and at last the module itself."""
     routes = [*routes, placement.counted(module)]
     route = routes[0]
@@ -115,11 +143,15 @@ def _sharing(tensors: Sequence[torch.Tensor]) -> list[Any]:
     ]
 
 
-def _guarding_overlap(wrapper: Route, module: torch.nn.Module, inputs: Sequence[Any], forward: Pass) -> Route:
-    """PyTorch does not guard on how arguments overlap, though a graph that writes to one depends on it."""
+def _entrance(module: torch.nn.Module, inputs: Sequence[Any], forward: Pass) -> Entrance:
+    has_subclasses = aot.unwraps([*inputs, *compat.example_tensors(module)])
+    needs_wrapper = has_subclasses or not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp()
+    if not forward.convention.written and not forward.translation.assumes_offsets:
+        return Entrance(needs_wrapper, [], [], [])
+
     merged = sharing_storage(inputs) if forward.convention.arguments != len(inputs) else []
     with compat.unset_fake_temporarily():
-        traced = _sharing([inputs[i] for i in merged])
+        sharing = _sharing([inputs[i] for i in merged])
 
     # With dynamic sizes, PyTorch makes a returned view of an argument again at the offset of the graph's result.
     # If that views the argument's new value, it counts from 0.
@@ -127,15 +159,21 @@ def _guarding_overlap(wrapper: Route, module: torch.nn.Module, inputs: Sequence[
     is_one_to_one = forward.convention.arguments == len(inputs)
     candidates = forward.convention.written if is_one_to_one else range(len(inputs))
     viewed = [i for i in candidates if rebuilds_views and not merged and compat.is_plain_tensor(inputs[i])]
+    return Entrance(needs_wrapper, merged, sharing, viewed)
+
+
+def _guarding_overlap(traced: Traced, module: Route) -> Route:
+    """PyTorch does not guard on how arguments overlap, though a graph that writes to one depends on it."""
+    wrapper, merged, viewed = traced.wrapper, traced.entrance.merged, traced.entrance.viewed
 
     def run(*args: Any) -> Any:
         try:
-            is_as_traced = not merged or _sharing([args[i] for i in merged]) == traced
+            is_as_traced = not merged or _sharing([args[i] for i in merged]) == traced.entrance.sharing
             if is_as_traced and not any(args[i].storage_offset() for i in viewed):
                 return wrapper(*args)
         except OverlapError:
             pass
         reason = "an argument lies elsewhere in its storage, or is shared otherwise, than its trace assumes"
-        return placement.in_aten(module, reason, forward.options)(*args)
+        return placement.in_aten(module, reason, traced.forward.options)(*args)
 
     return run

@@ -54,6 +54,26 @@ TEST(DiskCache, TakesAnyDamageForAMissAndRecovers) {
   EXPECT_EQ(cache.load("key"), value);
 }
 
+TEST(DiskCache, HandsTheEntriesThatItUsedToAnotherUnlessTheyAreDamaged) {
+  const TemporaryDirectory here, there;
+  for (const char* key : {"loaded", "unused"}) DiskCache(settings_with_cache(here.path())).store(key, "old");
+  DiskCache first(settings_with_cache(here.path())), second(settings_with_cache(there.path()));
+  ASSERT_TRUE(first.load("loaded"));
+  first.store("stored", "new");
+  const std::string packed = first.pack_used();
+
+  std::string damaged = packed;
+  damaged[damaged.find("new")] = 'f';
+  second.adopt(packed.substr(0, packed.size() - 1));
+  EXPECT_EQ(second.usage().entries, 0);
+  second.adopt(damaged);
+  EXPECT_EQ(second.usage().entries, 1);
+  second.adopt(packed);
+  EXPECT_EQ(second.load("loaded"), "old");
+  EXPECT_EQ(second.load("stored"), "new");
+  EXPECT_FALSE(second.load("unused"));
+}
+
 TEST(DiskCache, EvictsWhatWasUsedLeastRecently) {
   const TemporaryDirectory directory;
   Settings settings = settings_with_cache(directory.path());
