@@ -166,7 +166,8 @@ def test_a_function_that_enters_inference_mode_updates_a_cache_that_was_made_in_
 
 def test_operators_are_corrected_at_sizes_that_depend_on_data(new):
     def fn(x, kept):
-        return [IMAGES[name](x[kept]) for name in ("number to a power", "masked_fill_", "replicate")]
+        chosen = "number to a power", "masked_fill_", "replicate", "reflect"
+        return [IMAGES[name](x[kept]) for name in chosen]
 
     x, kept = new.channels_last(3, 4, 6, 8), new.of([1, 0, 1], torch.bool)
     check(fn, x, kept, launches=None, fallbacks=True)

@@ -19,6 +19,7 @@ import sympy
 import torch
 import torch._decomp
 import torch._dynamo
+import torch._prims_common
 import torch.utils.checkpoint
 from torch import fx
 from torch._dynamo import eval_frame
@@ -27,7 +28,6 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._ops import HigherOrderOperator, OpOverload, resolve_key
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -52,7 +52,6 @@ __all__ = [
     "compile_lock",
     "disable_proxy_modes_tracing",
     "pytree",
-    "suggest_memory_format",
     "sympy_functions",
     "unset_fake_temporarily",
 ]
@@ -160,6 +159,23 @@ def is_symbolic(value: Any) -> bool:
 def stride_hints(tensor: torch.Tensor) -> list[int]:
     """A stride that depends on data counts as the largest."""
     return [hint_of(stride, default=2**62) for stride in tensor.stride()]
+
+
+def axis_order(tensor: torch.Tensor) -> list[int]:
+    """From the outermost in memory, but for axes of one element."""
+    strides = stride_hints(tensor)
+    axes = (axis for axis, size in enumerate(tensor.shape) if hint_of(size, default=2) != 1)
+    return sorted(axes, key=lambda axis: -strides[axis])
+
+
+def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    """PyTorch's own says contiguous whenever a size depends on data, since that might be 0."""
+    if tensor.ndim not in (4, 5) or not has_size_from_data(tensor):
+        return torch._prims_common.suggest_memory_format(tensor)
+    order = axis_order(tensor)
+    if order == sorted(order) or order != sorted(order, key=lambda axis: (axis == 1, axis)):
+        return torch.contiguous_format
+    return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
 
 
 def lowest_value(number: torch.SymInt) -> int | None:

@@ -28,13 +28,6 @@ def _overloads(names: str) -> list[Any]:
     return found
 
 
-def _order(x: Tensor) -> list[int]:
-    """Its axes from the outermost in memory, but for those of one element."""
-    strides = compat.stride_hints(x)
-    axes = (axis for axis, size in enumerate(x.shape) if compat.hint_of(size, default=2) != 1)
-    return sorted(axes, key=lambda axis: -strides[axis])
-
-
 def _contiguous(result: Tensor, x: Tensor) -> Tensor:
     return result.contiguous()
 
@@ -44,7 +37,7 @@ def _in_format_of_argument(result: Tensor, x: Tensor) -> Tensor:
 
 
 def _like_argument(result: Tensor, x: Tensor) -> Tensor:
-    if _order(result) == _order(x):
+    if compat.axis_order(result) == compat.axis_order(x):
         return result
     return torch.empty_like(x, dtype=result.dtype).copy_(result)
 
@@ -89,7 +82,7 @@ def interpolate(traced: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: 
 
 def _is_permuted(x: Tensor) -> bool:
     """Whether it fills its memory, but not in the order of its axes."""
-    order, strides, reach = _order(x), compat.stride_hints(x), 1
+    order, strides, reach = compat.axis_order(x), compat.stride_hints(x), 1
     for axis in reversed(order):
         if strides[axis] != reach:
             return False
