@@ -168,7 +168,8 @@ class Fuser {
   std::set<BufferId> private_buffers(int first, int second) {
     std::set<BufferId> buffers;
     for (const BufferId buffer : tasks_.list[first].writes) {
-      if (tasks_.buffers[index_of(buffer)].kind != Buffer::Kind::Allocated || outputs_.contains(buffer))
+      if (tasks_.buffers[index_of(buffer)].kind != Buffer::Kind::Allocated || outputs_.contains(buffer) ||
+          tasks_.overwritten.contains(buffer))
         continue;
       const auto is_inside = [&](int reader) {
         return dag_.representative(reader) == first || dag_.representative(reader) == second;
@@ -178,17 +179,17 @@ class Fuser {
     return buffers;
   }
 
-  // Two updates of one input may overlap, and then their order counts.
-  bool update_same_input(const Task& a, const Task& b) const {
+  // Two updates of one tensor may overlap, and then their order counts.
+  bool update_same_tensor(const Task& a, const Task& b) const {
     return std::ranges::any_of(a.writes, [&](BufferId buffer) {
-      return b.writes.contains(buffer) && tasks_.buffers[index_of(buffer)].kind == Buffer::Kind::Input;
+      return b.writes.contains(buffer) && tasks_.overwritten.contains(buffer);
     });
   }
 
   bool try_to_merge(const Candidate& candidate, Filter is_due) {
     int first = dag_.representative(candidate.first), second = dag_.representative(candidate.second);
     if (dag_.precedes(second, first)) std::swap(first, second);
-    if (first == second || update_same_input(tasks_.list[first], tasks_.list[second]) ||
+    if (first == second || update_same_tensor(tasks_.list[first], tasks_.list[second]) ||
         loop(first)->collects != loop(second)->collects)
       return false;
     if (!is_due(loop(first)->segment, loop(second)->segment)) return false;

@@ -115,7 +115,11 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
   for (std::size_t i = graph.nodes.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
     const auto id = static_cast<NodeId>(i);
-    const Demand& own = demands[i];
+    Demand& own = demands[i];
+    // Memory that is written again can be the home only of a value that nothing else reads.
+    if (own.context && !own.is_shared && graph[*own.context].is<op::Store>() &&
+        graph[*own.context].operands.front() == id)
+      own.home = own.context;
     const auto* external = node.as<op::External>();
     for (std::size_t k = 0; k < node.operands.size(); ++k) {
       const std::size_t operand = index_of(node.operands[k]);
@@ -133,6 +137,7 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
       demand.makes_factor |= node.is<op::Matmul>() || (passes_on && own.makes_factor);
       demand.is_written_back |= node.is<op::Update>() && k == 1;
       if ((external != nullptr && external->has_effects) ||
+          (node.is<op::Overwrite>() && k + 1 == node.operands.size()) ||
           (node.is<op::Window>() && may_be_overwritten[i])) {
         may_be_overwritten[operand] = true;
       }

@@ -74,7 +74,7 @@ class TaskMaker {
     write_back(updates);
     link_through_buffers();
     link_through_barriers();
-    return {std::move(memory_.buffers), std::move(tasks_), std::move(outputs)};
+    return {std::move(memory_.buffers), std::move(tasks_), std::move(outputs), std::move(overwritten_)};
   }
 
  private:
@@ -90,6 +90,7 @@ class TaskMaker {
     if (const auto* input = node.as<op::Input>()) {
       placement(id) = allocate(node, Buffer::Kind::Input, input->strides);
       const Expr phase = symbol(phase_symbol(graph_, input->position), 0);
+      overwritten_.insert(placement(id)->buffer);
       memory_.buffers.back().position = input->position;
       memory_.buffers.back().is_donated = input->is_donated;
       memory_.buffers.back().phase = facts_.holds(equal(phase, 0)) ? 0 : phase;
@@ -116,6 +117,7 @@ class TaskMaker {
       const Placement target = *placement(node.operands.back());
       placement(id) = {target.buffer, node.dtype, node.shape, strides_of(node), 0};
       scatter(id, overwrite->place, overwrite->reducer, target);
+      overwritten_.insert(target.buffer);
       forget_copies_of(target.buffer);
     } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
       combine(id);
@@ -336,7 +338,8 @@ class TaskMaker {
       copy(graph_[updates[i]].operands[1], targets[i], updates[i]);
   }
 
-  // A reader follows the writers before it. Only an input is written after it is read, or twice in one place.
+  // A reader follows the writers before it. Few buffers are written after they are read, or twice in one
+  // place.
   void link_through_buffers() {
     std::vector<std::vector<int>> readers(memory_.buffers.size()), writers(memory_.buffers.size());
     for (int i = 0; i < std::ssize(tasks_); ++i) {
@@ -347,7 +350,7 @@ class TaskMaker {
       for (const BufferId buffer : task.reads) follow(writers[index_of(buffer)]);
       for (const BufferId buffer : task.writes) {
         follow(readers[index_of(buffer)]);
-        if (memory_.buffers[index_of(buffer)].kind == Buffer::Kind::Input) follow(writers[index_of(buffer)]);
+        if (overwritten_.contains(buffer)) follow(writers[index_of(buffer)]);
         writers[index_of(buffer)].push_back(i);
       }
       for (const BufferId buffer : task.reads) readers[index_of(buffer)].push_back(i);
@@ -376,6 +379,7 @@ class TaskMaker {
   std::map<std::tuple<BufferId, Expr, std::multiset<std::array<Expr, 3>>>, BufferId> copies_;
   std::map<NodeId, int> task_of_external_;
   std::optional<int> last_with_effects_;
+  std::set<BufferId> overwritten_;
 };
 
 }  // namespace

@@ -39,6 +39,7 @@ struct Tasks {
   std::vector<Buffer> buffers;
   std::vector<Task> list;  // In an order that can run.
   std::vector<Placement> outputs;
+  std::set<BufferId> overwritten;  // The inputs, and the temporaries that an Overwrite changes.
 };
 
 std::vector<matmul::Gemm> gemms_of(const std::vector<Task>& loops);

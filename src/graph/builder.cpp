@@ -321,7 +321,6 @@ NodeId GraphBuilder::overwrite(NodeId target, NodeId values, const std::vector<C
   places.operands.front() = values;
   places.operands.push_back(target);
   const Node& whole = owner_of_memory(graph_, graph_[target]);
-  if (!whole.is<op::Input>()) throw UserError("only an input can be overwritten");
   return add(op::Overwrite{*places.as<op::View>(), reducer, strides_of(whole)}, whole.dtype, whole.shape,
              std::move(places.operands));
 }

@@ -156,7 +156,7 @@ Flaw verify(const Graph& graph, NodeId id) {
           [&](const op::Scan& op) { return check_reducer(op.reducer, node.dtype); },
           [&](const op::Scatter& op) { return check_scatter(graph, node, op.place, op.reducer); },
           [&](const op::Overwrite& op) {
-            if (!is_writable(graph, node)) return Flaw("only an input can be overwritten");
+            if (!is_resident(graph[node.operands.back()])) return Flaw("only memory can be overwritten");
             return check_scatter(graph, node, op.place, op.reducer);
           },
           [&](const op::Matmul&) { return check_matmul(graph, node); },

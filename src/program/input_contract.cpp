@@ -58,7 +58,8 @@ InputContract::InputContract(const Graph& graph, std::span<const std::size_t> al
       scalar_count_ = std::max(scalar_count_, static_cast<std::size_t>(scalar->position) + 1);
     } else if (node.is<op::Update>() || node.is<op::Overwrite>()) {
       const Node& target = graph[node.is<op::Update>() ? node.operands.front() : node.operands.back()];
-      updates_.push_back({&target, owner_of_memory(graph, target).as<op::Input>()->position});
+      if (const auto* owner = owner_of_memory(graph, target).as<op::Input>())
+        updates_.push_back({&target, owner->position});
     }
   }
   written_.resize(inputs_.size());

@@ -1,4 +1,4 @@
-"""A write to a few elements of an argument costs no pass over the rest."""
+"""A write to a few elements of an argument, or of a large temporary, costs no pass over the rest."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import warpweld
 from harness import BF16, BOOL, F32, I8, I64, assert_same, check, check_calls, compile, counted, name_of
-from warpweld.frontend import donation
+from warpweld.frontend import donation, temporaries
 
 
 def paged(cache, rows, slots):
@@ -143,6 +143,126 @@ def test_a_clone_keeps_the_old_contents_and_a_returned_view_has_the_new(new):
 
     calls = [(new.whole(size, 4), new.whole(2, 4), new.of([1, -1], I64)) for size in (6, 9, 11)]
     check_calls(fn, calls, dynamic=True, tolerance=0)
+
+
+def test_a_result_that_is_also_assigned_to_an_argument_has_memory_of_its_own(new):
+    def fn(cache, other, rows, slots):
+        whole, part = cache.index_put((slots,), rows), other[1:4].index_put((slots,), rows)
+        cache.copy_(whole)
+        other[1:4] = part
+        return whole, part
+
+    args = new.whole(6, 4), new.whole(6, 4), new.whole(2, 4), new.of([1, -1], I64)
+    check(fn, *args, tolerance=0)
+    addresses = [each.untyped_storage().data_ptr() for each in (*compile(fn)(*args), *args[:2])]
+    assert len(set(addresses)) == 4
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(temporaries, "LEAST_BYTES", 1)
+
+
+def on_result_of_aten(update):
+    def fn(x, rows, slots):
+        made = x.mode(0).values
+        return between_reads(update)(made, rows, slots), made
+
+    return fn
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("update", UPDATES, ids=name_of)
+def test_an_update_touches_little_of_a_temporary(update):
+    fn = on_result_of_aten(update)
+    x, rows = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(2, 1 << 18, 16, 64), (6, 64)])
+    report = warpweld.explain(fn, x, rows, torch.empty(6, dtype=I64, device="meta"))
+    assert sum(kernel.blocks * kernel.threads for kernel in report.kernels) < 1 << 13
+
+
+@pytest.mark.usefixtures("all_are_large")
+@pytest.mark.parametrize("update", UPDATES, ids=name_of)
+def test_reads_of_a_temporary_see_the_contents_of_their_time(new, update):
+    fn = on_result_of_aten(update)
+    x, rows = new.whole(1, 40, 16, 8, dtype=BF16), new.whole(6, 8, dtype=BF16)
+    check(fn, x, rows, new.of([3, 17, 0, 38, 21, 4], I64), tolerance=0, fallbacks=1)
+
+
+def experts(x, rows, slots):
+    total = torch.zeros_like(x)
+    for expert in range(4):
+        total.index_add_(0, slots[expert], rows * expert)
+    return total + x
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+def test_sums_into_one_temporary_pass_over_it_twice_in_all(dtype):
+    x, rows = (torch.empty(count, 1024, dtype=dtype, device="meta") for count in (8192, 16))
+    kernels = warpweld.explain(experts, x, rows, torch.empty(4, 16, dtype=I64, device="meta")).kernels
+    assert sum(kernel.blocks * kernel.threads > 1 << 16 for kernel in kernels) == 2
+
+
+@pytest.mark.usefixtures("all_are_large")
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=name_of)
+def test_sums_into_a_temporary_train(new, dtype):
+    x, rows = new.whole(40, 8, dtype=dtype), new.whole(3, 8, dtype=dtype)
+    check(experts, x, rows, new.integers(0, 5, 4, 3), backward=True)
+
+
+@pytest.mark.usefixtures("all_are_large")
+def test_what_a_temporary_was_made_of_or_is_equal_to_stays(new):
+    def fn(x, w, rows, slots):
+        product, twin, copy = x @ w, x @ w, x.clone()
+        for each in (product, copy):
+            each.index_add_(0, slots, rows)
+            each[2, 1:] = each[3, :-1]
+            each.index_add_(0, slots, rows)
+        first = x.index_add(0, slots, rows)
+        second = first.index_add(0, slots, rows).index_add(0, slots + 1, rows)
+        return product, twin, copy, second, x @ copy[:16]
+
+    args = new.whole(24, 16), new.whole(16, 16), new.whole(2, 16), new.of([3, 2], I64)
+    check(fn, *args, tolerance=0)
+
+
+@pytest.mark.host
+def test_an_update_that_fuses_stays_out_of_place():
+    def fn(x, rows):
+        y = x.sin()
+        y[5:7] = rows
+        return y
+
+    x, rows = (torch.empty(count, 4096, device="meta") for count in (4096, 2))
+    assert len(warpweld.explain(fn, x, rows).kernels) == 1
+
+
+@pytest.mark.usefixtures("all_are_large")
+def test_a_custom_operator_writes_a_temporary_but_none_that_it_keeps(new):
+    kept, addresses = new.whole(8, 4), []
+
+    @torch.library.custom_op("warpweld_tests::lend", mutates_args=())
+    def lend(x: torch.Tensor) -> torch.Tensor:
+        return kept
+
+    @torch.library.custom_op("warpweld_tests::increment", mutates_args=("x",))
+    def increment(x: torch.Tensor) -> None:
+        addresses.append(x.data_ptr())
+        x.add_(1)
+
+    lend.register_fake(torch.empty_like)
+
+    def fn(x, slots):
+        made = x * 2
+        before = made.sum(0)
+        increment(made)
+        increment(made)
+        return made, before + made, lend(x).index_add(0, slots, x[:1]).index_add(0, slots, x[1:2])
+
+    contents, args = kept.clone(), (new.whole(8, 4), new.of([5], I64))
+    check(fn, *args, fallbacks=3, tolerance=0)
+    assert [compile(fn)(*args)[0].data_ptr()] * 2 == addresses[-2:]
+    assert torch.equal(kept, contents)
 
 
 def test_a_mask_is_no_obstacle_to_other_updates(new):

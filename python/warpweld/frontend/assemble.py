@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from warpweld import _core, compat
 from warpweld.compat import aot
-from warpweld.frontend import calls, in_place, lost_writes
+from warpweld.frontend import calls, in_place, lost_writes, temporaries
 from warpweld.frontend.calls import Call, Held, Passed
 from warpweld.frontend.runner import Runner
 from warpweld.frontend.translate import AT_FAULT, Translator
@@ -46,6 +46,7 @@ def translate(
         if step.kind == "call" and compat.writes_arguments(step.target) and not _updates_argument(step):
             return interpreted(trace, f"the graph's {step.op} works in place")
     chains = in_place.find_chains(trace, convention)
+    chains |= temporaries.find_chains(trace, chains.values())
     refused = {step.target for step in at_fault}
     while True:
         chains = {
@@ -56,7 +57,10 @@ def translate(
         try:
             translator = Translator(trace, convention, options, at_fault, chains.values())
         except in_place.NotInPlace as refusal:
-            refused.add(refusal.target)
+            if any(chain.is_temporary and refusal.step in chain.bases for chain in chains.values()):
+                chains = {end: chain for end, chain in chains.items() if not chain.is_temporary}
+            else:
+                refused.add(refusal.step.target)
         else:
             return _Assembler(translator).finish(convention.written, chains.keys(), options)
 

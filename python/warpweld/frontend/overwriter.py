@@ -1,4 +1,4 @@
-"""The part of a translation that follows the chains of `in_place` through their arguments' memory."""
+"""The part of a translation that follows the chains of `in_place` through their tensors' memory."""
 
 from __future__ import annotations
 
@@ -26,11 +26,23 @@ class Overwriter:
         self._places = {step: place for place, step in enumerate(translator.trace.steps)}
         self._memories: dict[Chain, int] = {}  # The node of each one's latest contents.
         self.chain_of = {member: chain for chain in chains for member in chain.bases}
+        self._temporaries = {chain.origin: chain for chain in chains if chain.is_temporary}
         # Each with the members that are its results.
         self.writing_calls: dict[Step, list[Step]] = defaultdict(list)
         for member in self.chain_of:
             if member.target is operator.getitem:
                 self.writing_calls[writer_of(member)].append(member)
+
+    def adopt(self, step: Step, bound: Any) -> Any:
+        """Gives a temporary that will be written a memory that nothing else has."""
+        chain = self._temporaries.get(step)
+        if chain is None or not isinstance(bound, Tensor):
+            return bound
+        if chain.maker is not None and chain.maker not in self.chain_of and bound.root.memory is not None:
+            return bound
+        assert isinstance(step.type, TensorType)
+        memory = bound.graph.builder.store(bound.node, bound.strides)
+        return self._translator.root(bound.graph.wrap(memory), step.type, bound.strides, memory)
 
     def translate(self, member: Step) -> Tensor:
         translator, chain = self._translator, self.chain_of[member]
@@ -47,7 +59,7 @@ class Overwriter:
         )
 
     def prepare_call(self, step: Step) -> dict[str, Any] | None:
-        """Its keyword arguments, if it is a call that is given an argument's memory to write."""
+        """Its keyword arguments, if it is a call that is given a chain's memory to write."""
         if step not in self.writing_calls:
             return None
         members = self.writing_calls[step]
@@ -72,9 +84,7 @@ class Overwriter:
     def _locate(self, member: Step, chain: Chain) -> Target:
         translator, place = self._translator, chain.places[member]
         memory = (
-            self._memories[chain]
-            if chain in self._memories
-            else translator.operand(chain.argument).resident()
+            self._memories[chain] if chain in self._memories else translator.operand(chain.origin).resident()
         )
         layout = translator.as_result(place)
         node = translator.graph.builder.window(
@@ -87,8 +97,8 @@ class Overwriter:
     def _write(self, step: Step, chain: Chain) -> Overwritten:
         def operand(each: Step) -> Any:
             bound = self._translator.operand(each)
-            reads_argument = each in chain.versions or each in chain.dependents
-            return stored(bound) if reads_argument and isinstance(bound, Tensor) else bound
+            reads_target = each in chain.versions or each in chain.dependents
+            return stored(bound) if reads_target and isinstance(bound, Tensor) else bound
 
         target = self._locate(step, chain)
         args, kwargs = substitute((step.args[1:], step.kwargs), Step, operand)

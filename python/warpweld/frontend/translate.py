@@ -115,7 +115,7 @@ class Translator:
             self.graph.builder.set_origin(origin)
             if effects.is_barrier(step):
                 self.store_tensors(self._bindings, origin + 1)
-            self._bindings[step] = self._translate(step)
+            self._bindings[step] = self._overwriter.adopt(step, self._translate(step))
         self._overwriter.check_views()
 
     def binding(self, step: Step) -> Any:

@@ -1,4 +1,4 @@
-"""Writes into an argument's own memory, which cost what they change."""
+"""Writes into a tensor's own memory, which cost what they change."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,7 +20,7 @@ class Target(Tensor):
 
 
 class Overwritten(Value):
-    """The whole argument after a write."""
+    """The whole tensor after a write."""
 
     __slots__ = ()
 

@@ -2,7 +2,7 @@
 
 Sums are atomic. An assignment first finds which value comes last at each position, and then gathers that
 one: so it repeats exactly when indices collide, and fuses with what follows. With one index to a row nothing
-collides, and either is a comparison. `overwrites.py` has the forms that write an argument where it lies.
+collides, and either is a comparison. `overwrites.py` has the forms that write a tensor where it lies.
 """
 
 from collections.abc import Sequence
