@@ -87,6 +87,46 @@ std::optional<Placement> AttentionMemory::summarise(const attention::Work& work,
   return store(std::move(builder).finish(), value, DType::Bool, shape, origins);
 }
 
+// Both ends are maxima, so one loop finds them.
+Placement AttentionMemory::find_ranges(const attention::ScoreRules& scores, const std::set<int>& origins) {
+  Axes axes;
+  for (const TermId condition : scores.bounding) axes |= scores.segment[condition].axes;
+  const auto extent = [&](int axis) { return axes.contains(axis) ? scores.segment.extents[axis] : 1; };
+  const Expr queries = extent(query_axis), keys = extent(attention::key_axis);
+  const Shape shape = {extent(batch_axis), 1, ceil_div(queries, attention::ranged_queries), 2};
+  SegmentBuilder builder(
+      {shape[0], shape[1], shape[2], shape[3], min(queries, attention::ranged_queries), keys});
+  const std::vector<Expr> at = coordinates(builder.segment().extents);
+  const Expr query = min(at[2] * attention::ranged_queries + at[4], queries - 1), key = at[5];
+
+  const auto where = [&](TermId condition, TermId chosen, TermId other) {
+    return builder.add(term::Elementwise{ScalarOp::Where}, DType::Int32, {condition, chosen, other});
+  };
+  const auto number = [&](const Expr& value) {
+    return builder.add(term::Cast{}, DType::Int32, {builder.add(term::Index{value}, DType::Int64)});
+  };
+  TermId reach =
+      where(builder.add(term::Index{less(0, at[3])}, DType::Bool), number(key + 1), number(keys - key));
+  for (const TermId condition : scores.bounding) {
+    reach = where(append(builder, scores.segment, condition, {at[0], 0, query, key}), reach,
+                  builder.add(make_constant(0.0, DType::Int32), DType::Int32));
+  }
+  const term::Combine farthest = {Reducer::Max, false, builder.segment().all(),
+                                  builder.segment().all() - Axes::first(shape.size())};
+  const TermId value =
+      builder.add(term::Result{0}, DType::Int32, {builder.add(farthest, DType::Int32, {reach})});
+  return store(std::move(builder).finish(), value, DType::Int32, shape, origins);
+}
+
+attention::Cache AttentionMemory::as_cache(const Placement& tensor, const Shape& extents) const {
+  std::vector<Expr> point = coordinates(extents);
+  for (std::size_t axis = 0; axis < point.size(); ++axis) point[axis] *= tensor.shape[axis] == 1 ? 0 : 1;
+  SegmentBuilder builder(extents);
+  const TermId element =
+      builder.add(term::Load{tensor.buffer, memory_.offset_at(tensor, point)}, tensor.dtype);
+  return {.segment = std::move(builder).finish(), .element = element};
+}
+
 // Runs a loop that stores a term, whose axes are the loop's first, unless an earlier one has done the same.
 Placement AttentionMemory::store(Segment loop, TermId value, DType dtype, const Shape& shape,
                                  const std::set<int>& origins) {

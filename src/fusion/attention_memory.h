@@ -40,6 +40,12 @@ class AttentionMemory {
   // Work::summary, if that is worth having.
   std::optional<Placement> summarise(const attention::Work& work, const std::set<int>& origins);
 
+  // Work::ranges, for scores that have bounding conditions.
+  Placement find_ranges(const attention::ScoreRules& scores, const std::set<int>& origins);
+
+  // Keys or values that have been placed, as the kernel for few queries takes them.
+  attention::Cache as_cache(const Placement& tensor, const Shape& extents) const;
+
   // Both leave room for a whole last row. The second chooses strides that align the rows.
   Placement allocate(Buffer::Kind kind, DType dtype, const Shape& shape, const std::vector<Expr>& strides);
   Placement allocate(Buffer::Kind kind, DType dtype, const Shape& shape);

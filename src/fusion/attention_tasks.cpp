@@ -19,23 +19,38 @@ using op::Attention;
 // Positions among a node's results. The gradient of an operand has that operand's.
 constexpr int out_position = 0, log_sum_exp_position = 1, score_gradient_position = 3;
 
-// With one query for each head, the heads that share their keys become the queries of one head.
-class Queries {
+// Finding the range of the keys costs a launch, and the kernel for few queries another.
+constexpr int least_ranged_keys = 1024, least_decoded_keys = 512;
+
+// The kernel for few queries reads the keys, from L2, once for each 16 queries that share them. That may be
+// more often where the other kernels would need a copy.
+constexpr int most_decoded_queries = 32, most_queries_without_copy = attention::ranged_queries;
+
+bool is_inlined(Attention::Operand which) {
+  return which == Attention::Score || which == Attention::Visible || which == Attention::Slope;
+}
+
+}  // namespace
+
+// The queries as a kernel counts them. Folded, those of all heads that share their keys belong to one head.
+class AttentionTasks::Queries {
  public:
-  Queries(const Attention& op, const Shape& q, const Shape& k) : group_(q[head_axis] / k[head_axis]) {
-    folds_ = op.pass == Attention::Pass::Forward && q[query_axis] == 1 && group_ != 1 &&
-             !attention::has_dropout(op) && !attention::has_block_lists(op);
-    extents_ = {q[batch_axis], folds_ ? k[head_axis] : q[head_axis], folds_ ? group_ : q[query_axis]};
+  Queries(const Shape& q, const Shape& k, bool folds)
+      : group_(q[head_axis] / k[head_axis]), per_head_(q[query_axis]), folds_(folds && group_ != 1) {
+    extents_ = {q[batch_axis], folds_ ? k[head_axis] : q[head_axis], folds_ ? group_ * per_head_ : per_head_};
   }
 
   Expr group() const { return folds_ ? 1 : group_; }
+  const Expr& count() const { return extents_[query_axis]; }
   Shape extents(const Expr& last) const { return {extents_[0], extents_[1], extents_[2], last}; }
 
   std::vector<Expr> point(const Expr& last) const {
     const std::vector<Expr> at = coordinates(extents(last));
-    return folds_ ? std::vector<Expr>{at[0], at[1] * group_ + at[2], 0, at[3]} : at;
+    if (!folds_) return at;
+    return {at[0], at[1] * group_ + at[2] / per_head_, at[2] % per_head_, at[3]};
   }
 
+  // For one query in each head.
   Placement folded(Placement result) const {
     if (!folds_) return result;
     result.shape = extents(result.shape.back());
@@ -45,16 +60,10 @@ class Queries {
   }
 
  private:
-  Expr group_;
+  Expr group_, per_head_;
   bool folds_;
   Shape extents_;
 };
-
-bool is_inlined(Attention::Operand which) {
-  return which == Attention::Score || which == Attention::Visible || which == Attention::Slope;
-}
-
-}  // namespace
 
 // A buffer that no kernel sees.
 BufferId AttentionTasks::products() {
@@ -73,22 +82,24 @@ void AttentionTasks::add(NodeId id, const std::vector<NodeId>& results) {
   Used used;
   for (const NodeId result : results) used.at(graph_[result].as<op::Result>()->position) = result;
   if (node.as<Attention>()->pass == Attention::Pass::Forward)
-    add_forward(gather(node), node, used);
+    add_forward(node, used);
   else
-    add_backward(gather(node), node, used);
+    add_backward(node, used);
 }
 
-// All but the results. The backward pass comes out as its kernel for keys.
-AttentionPass AttentionTasks::gather(const Node& node) {
-  const auto& op = std::get<Attention>(node.op);
-  const Shape &q = graph_[node.operands[Attention::Query]].shape,
-              &k = graph_[node.operands[Attention::Key]].shape;
-  const Queries queries(op, q, k);
+AttentionTasks::Queries AttentionTasks::queries_of(const Node& node, bool folds) const {
+  return {graph_[node.operands[Attention::Query]].shape, graph_[node.operands[Attention::Key]].shape, folds};
+}
 
-  SegmentBuilder builder(queries.extents(k[query_axis]));
+// A pass with its scores alone. The backward pass comes out as its kernel for keys.
+AttentionPass AttentionTasks::analyse(const Node& node, const Queries& queries,
+                                      std::optional<DType> tile_dtype) {
+  const auto& op = std::get<Attention>(node.op);
+  const Expr& keys = graph_[node.operands[Attention::Key]].shape[query_axis];
+  SegmentBuilder builder(queries.extents(keys));
   Inliner inliner(graph_, memory_, builder);
   const auto inlined = [&](Attention::Operand which) {
-    return inliner.value(node.operands[which], queries.point(k[query_axis]));
+    return inliner.value(node.operands[which], queries.point(keys));
   };
   attention::ScoreTerms terms = {.products = builder.add(term::Load{products(), 0}, DType::Float32),
                                  .score = inlined(Attention::Score),
@@ -98,12 +109,21 @@ AttentionPass AttentionTasks::gather(const Node& node) {
   terms.segment = std::move(builder).finish();
 
   AttentionPass pass = {
-      {first, op, attention::analyse_scores(terms, op, node.dtype, facts_), queries.group()},
+      {first, op, attention::analyse_scores(terms, op, tile_dtype, facts_), queries.group()},
       inliner.origins()};
   pass.origins.insert(node.origin);
+  return pass;
+}
+
+void AttentionTasks::place_queries(AttentionPass& pass, const Node& node, const Queries& queries) {
+  const Expr& size = graph_[node.operands[Attention::Query]].shape.back();
+  pass.work.operands[Attention::Query] =
+      place_operand(node, Attention::Query, queries.extents(size), queries.point(size));
+}
+
+void AttentionTasks::place_operands(AttentionPass& pass, const Node& node, const Queries& queries) {
   attention::Work& work = pass.work;
-  work.operands[Attention::Query] =
-      place_operand(node, Attention::Query, queries.extents(q.back()), queries.point(q.back()));
+  place_queries(pass, node, queries);
   for (int position = Attention::Key; position < Attention::operand_count; ++position) {
     const auto which = static_cast<Attention::Operand>(position);
     const Node& given = graph_[node.operands[which]];
@@ -117,15 +137,65 @@ AttentionPass AttentionTasks::gather(const Node& node) {
                                 .may_broadcast = Axes::first(last_axis),
                                 .origins = pass.origins});
   work.summary = tensors_.summarise(work, pass.origins);
-  return pass;
 }
 
-void AttentionTasks::add_forward(AttentionPass pass, const Node& node, const Used& used) {
+// The keys or the values, if the kernel for few queries could read them without a copy.
+std::optional<attention::Cache> AttentionTasks::find_cache(NodeId operand, std::set<int>& origins) {
+  const Node& node = graph_[operand];
+  SegmentBuilder builder(node.shape);
+  Inliner inliner(graph_, memory_, builder);
+  const TermId value = inliner.value(operand, coordinates(node.shape));
+  std::optional<attention::Cache> cache = attention::as_cache(std::move(builder).finish(), value, node.dtype);
+  if (!cache || cache->is_plain() || !attention::has_aligned_rows(*cache, facts_)) return {};
+  origins.insert(inliner.origins().begin(), inliner.origins().end());
+  return cache;
+}
+
+// Takes the kernel for few queries if that reads less than the others would.
+bool AttentionTasks::add_decoding(const Node& node, NodeId out, bool is_bounded) {
+  const Queries queries = queries_of(node, true);
+  const Shape &k = graph_[node.operands[Attention::Key]].shape, &shape = graph_[out].shape;
+  std::set<int> origins;
+  const std::array found = {find_cache(node.operands[Attention::Key], origins),
+                            find_cache(node.operands[Attention::Value], origins)};
+  const bool saves_copy = found[0] || found[1];
+  if (!saves_copy && !(is_bounded && facts_.at_least(k[query_axis], least_decoded_keys))) return false;
+  if (!facts_.at_least(saves_copy ? most_queries_without_copy : most_decoded_queries, queries.count()) ||
+      !attention::can_decode(static_cast<int>(k.back().constant_part()),
+                             static_cast<int>(shape.back().constant_part()), target_.device))
+    return false;
+
+  AttentionPass pass = analyse(node, queries, {});
+  pass.origins.merge(origins);
   attention::Work& work = pass.work;
+  place_queries(pass, node, queries);
+  const auto cache = [&](Attention::Operand which) {
+    if (const auto& in_place = found[which - Attention::Key]) return *in_place;
+    const Shape& extents = graph_[node.operands[which]].shape;
+    return tensors_.as_cache(place_operand(node, which, extents, coordinates(extents)), extents);
+  };
+  work.caches = {cache(Attention::Key), cache(Attention::Value)};
+  if (!work.scores.bounding.empty()) work.ranges = tensors_.find_ranges(work.scores, pass.origins);
+  work.results[Result::Out] = settle(out, place_heads(out, shape, work.operands.at(Attention::Query)));
+  add_task(std::move(pass));
+  return true;
+}
+
+void AttentionTasks::add_forward(const Node& node, const Used& used) {
+  const auto& op = std::get<Attention>(node.op);
   Shape shape = graph_[node.operands[Attention::Query]].shape;
-  const Queries queries(work.op, shape, graph_[node.operands[Attention::Key]].shape);
-  shape.back() = work.value_size();
+  const bool is_dense = !attention::has_dropout(op) && !attention::has_block_lists(op);
+  const Queries queries = queries_of(node, is_dense && shape[query_axis] == 1);
+  AttentionPass pass = analyse(node, queries, node.dtype);
+  attention::Work& work = pass.work;
   const std::optional<NodeId> out = used[out_position], log_sum_exp = used[log_sum_exp_position];
+  const bool is_inference = is_dense && out && !log_sum_exp, is_bounded = !work.scores.bounding.empty();
+  if (is_inference && add_decoding(node, *out, is_bounded)) return;
+
+  place_operands(pass, node, queries);
+  if (is_inference && is_bounded && facts_.at_least(work.columns(), least_ranged_keys))
+    work.ranges = tensors_.find_ranges(work.scores, pass.origins);
+  shape.back() = work.value_size();
   work.results[Result::Out] =
       queries.folded(settle(out, place_heads(out, shape, work.operands.at(Attention::Query))));
   if (log_sum_exp)
@@ -133,7 +203,10 @@ void AttentionTasks::add_forward(AttentionPass pass, const Node& node, const Use
   add_task(std::move(pass));
 }
 
-void AttentionTasks::add_backward(AttentionPass pass, const Node& node, const Used& used) {
+void AttentionTasks::add_backward(const Node& node, const Used& used) {
+  const Queries queries = queries_of(node, false);
+  AttentionPass pass = analyse(node, queries, node.dtype);
+  place_operands(pass, node, queries);
   attention::Work& work = pass.work;
   const auto gradient = [&](Attention::Operand of) {
     return settle(used[of], place_heads(used[of], graph_[node.operands[of]].shape, work.operands.at(of)));
@@ -176,11 +249,17 @@ void AttentionTasks::add_task(AttentionPass pass) {
   for (const auto& [which, result] : work.results) task.writes.insert(result.buffer);
   if (work.statistics) (work.finds_statistics() ? task.writes : task.reads).insert(work.statistics->buffer);
   for (const auto& [which, placement] : work.operands) task.reads.insert(placement.buffer);
-  for (const std::optional<Placement>& table : {work.bias, work.summary}) {
+  for (const std::optional<Placement>& table : {work.bias, work.summary, work.ranges}) {
     if (table) task.reads.insert(table->buffer);
   }
-  for (const TermId term : work.scores.inlined()) {
-    if (const auto* load = work.scores.segment[term].as<term::Load>()) task.reads.insert(load->buffer);
+  const auto note_loads = [&](const Segment& segment, const std::vector<TermId>& terms) {
+    for (const TermId term : terms) {
+      if (const auto* load = segment[term].as<term::Load>()) task.reads.insert(load->buffer);
+    }
+  };
+  note_loads(work.scores.segment, work.scores.inlined());
+  if (work.caches) {
+    for (const attention::Cache& cache : *work.caches) note_loads(cache.segment, cache.needed());
   }
   task.work = std::move(pass);
   tasks_.push_back(std::move(task));

@@ -34,11 +34,19 @@ class AttentionTasks {
  private:
   using Used = std::array<std::optional<NodeId>, 4>;  // The node's results, by position.
 
-  AttentionPass gather(const Node& node);
-  void add_forward(AttentionPass pass, const Node& node, const Used& used);
-  void add_backward(AttentionPass pass, const Node& node, const Used& used);
+  class Queries;
+
+  void add_forward(const Node& node, const Used& used);
+  bool add_decoding(const Node& node, NodeId out, bool is_bounded);
+  void add_backward(const Node& node, const Used& used);
   void add_task(AttentionPass pass);
 
+  Queries queries_of(const Node& node, bool folds) const;
+  AttentionPass analyse(const Node& node, const Queries& queries, std::optional<DType> tile_dtype);
+  std::optional<attention::Cache> find_cache(NodeId operand, std::set<int>& origins);
+
+  void place_queries(AttentionPass& pass, const Node& node, const Queries& queries);
+  void place_operands(AttentionPass& pass, const Node& node, const Queries& queries);
   Placement place_operand(const Node& node, op::Attention::Operand which, const Shape& extents,
                           const std::vector<Expr>& point);
   BufferId products();

@@ -34,7 +34,7 @@ std::vector<FusedStep> steps_for(std::vector<Task>& alike, const std::vector<Buf
                                  Target target) {
   if (auto* pass = std::get_if<AttentionPass>(&alike.front().work)) {
     const Expr bytes = attention::bytes_moved(pass->work);
-    return {{attention::schedule(std::move(pass->work), target), known(pass->origins), bytes}};
+    return {{attention::schedule(pass->work, target), known(pass->origins), bytes}};
   }
   const bool multiplies = std::get<Loop>(alike.front().work).segment.multiplies();
   target.is_one_of_many = !multiplies && hide_lengths(alike, target.facts);
@@ -45,9 +45,10 @@ std::vector<FusedStep> steps_for(std::vector<Task>& alike, const std::vector<Buf
 }
 
 // A dependent launch gives up non-coherent loads, and saves a microsecond or two. Only a short kernel gains.
-void overlap_if_short(FusedStep& step, const Target& target) {
-  if (!target.device.has_dependent_launch || target.facts.hint(step.bytes_moved) > most_bytes_when_dependent)
-    return;
+// Attention with few queries is short if its cache is nearly empty, and loads it by cp.async anyway.
+void overlap_if_short(FusedStep& step, bool decodes, const Target& target) {
+  const bool is_short = decodes || target.facts.hint(step.bytes_moved) <= most_bytes_when_dependent;
+  if (!target.device.has_dependent_launch || !is_short) return;
   for (Plan& plan : step.schedule.plans) {
     plan.lower = [lower = std::move(plan.lower)](std::vector<Buffer>& buffers) {
       std::vector<KernelSource> kernels = lower(buffers);
@@ -98,8 +99,10 @@ Partition partition(const Graph& graph, const Target& target) {
   for (std::size_t i = 0; i < batches.size(); ++i) {
     if (auto* call = std::get_if<ExternalStep>(&batches[i].front().work))
       result.steps.emplace_back(std::move(*call));
+    const auto* pass = std::get_if<AttentionPass>(&batches[i].front().work);
+    const bool decodes = pass != nullptr && pass->work.caches;
     for (FusedStep& step : steps[i]) {
-      if (!result.steps.empty()) overlap_if_short(step, target);
+      if (!result.steps.empty()) overlap_if_short(step, decodes, target);
       result.steps.emplace_back(std::move(step));
     }
   }

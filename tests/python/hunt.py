@@ -29,6 +29,8 @@ SEARCHES = {
     "shapes": "random_shapes",
     "modules": "random_modules",
     "attention": "random_attention",
+    "caches": "random_caches",
+    "updates": "random_updates",
     "states": "random_states",
     "calls": "random_calls",
 }

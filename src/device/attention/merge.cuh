@@ -19,7 +19,9 @@ __device__ __forceinline__ void merge_splits(const Problem& problem, const Resul
   float total = 0, low = 0, high = 0;
 #pragma unroll 8
   for (int i = 0; i < problem.splits; ++i) {
-    const LogSumExp part = LogSumExp::load(parts.log_sum_exp.at(first + i, head, query));
+    // Not by LogSumExp::load, whose non-coherent loads would forbid a dependent launch.
+    const float* stored = parts.log_sum_exp.at(first + i, head, query);
+    const LogSumExp part = {stored[0], stored[1]};
     const float weight = flushed_exp2((part.base - base + part.rest) * log2_e);
     const float2 pair = reinterpret_cast<const float2*>(parts.values.at(first + i, head, query))[threadIdx.x];
     total += weight;

@@ -35,6 +35,7 @@ struct Config {
   bool bias_is_one_row = false;                    // All queries share it.
   bool bias_replaces = false;  // Where it is minus infinity, so is the score, even if it was NaN.
   bool masks_replace = false;  // The scores that they hide get no gradient, even in a row of NaNs.
+  bool has_ranges = false;     // Problem::ranges is given.
   bool has_block_lists = false;
   int dropped_of_65536 = 0;
   bool splits_columns = false;
@@ -78,6 +79,11 @@ struct BlockLists {
   BlockList masked, whole;
 };
 
+// From the first key that some queries see to the last. It is empty if they see none.
+struct KeyRange {
+  int begin, end;
+};
+
 struct Problem {
   int batch, heads, queries, keys;
   int group;    // Query heads for each head of keys and values.
@@ -88,6 +94,12 @@ struct Problem {
   BlockLists blocks = {};
   const i64* seed = nullptr;
   Rows<const bool> summary = {};  // For each 16 queries and 16 keys, whether Rules::visible holds for all.
+  Rows<const int> ranges = {};    // For each 64 queries, their KeyRange, with `begin` counted from the end.
+
+  __device__ __forceinline__ KeyRange keys_seen(int batch, int query) const {
+    const int* range = ranges.at(batch, 0, query / 64);
+    return {keys - range[0], range[1]};
+  }
 
   template <Config C>
   __device__ __forceinline__ int rows() const {

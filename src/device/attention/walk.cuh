@@ -59,6 +59,16 @@ class DenseWalk {
     int end = columns_;
     if (C.limits_left) start_ = max(0, tile.first_row + band_.left) / 16 * 16;
     if (C.limits_right) end = min(end, tile.first_row + C.tile_rows + band_.right);
+    if constexpr (C.has_ranges) {
+      KeyRange seen = {columns_, 0};
+#pragma unroll
+      for (int part = 0; part < C.tile_rows; part += 64) {
+        const KeyRange own = problem.keys_seen(tile.batch, min(tile.first_row + part, rows_ - 1));
+        seen = {min(seen.begin, own.begin), max(seen.end, own.end)};
+      }
+      start_ = max(start_, uniform(seen.begin) / 16 * 16);
+      end = min(end, uniform(seen.end));
+    }
     if (C.splits_columns && !problem.splits_heads<C>()) {
       const int share = ceil_div(steps_to(end), problem.splits) * C.tile_columns;
       start_ += tile.split * share;

@@ -79,6 +79,7 @@ std::string Arguments::config() {
       .flag("bias_is_one_row", work_.bias_is_one_row())
       .flag("bias_replaces", work_.scores.bias_replaces)
       .flag("masks_replace", work_.scores.replaces && work_.pass != Pass::Forward)
+      .flag("has_ranges", work_.ranges.has_value())
       .flag("has_block_lists", has_block_lists(work_.op))
       .set("dropped_of_65536", work_.op.dropped_of_65536)
       .flag("splits_columns", tiling_.splits > 1)
@@ -107,6 +108,7 @@ Value Arguments::problem() {
   }
   if (has_dropout(work_.op)) fields.set("seed", pointer("seed", operand(Attention::Seed), Use::Read));
   if (work_.summary) fields.set("summary", rows("summary", *work_.summary));
+  if (work_.ranges) fields.set("ranges", rows("ranges", *work_.ranges));
   return b_.constant("problem", "attention::Problem", fields.value());
 }
 

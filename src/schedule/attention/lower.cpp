@@ -64,7 +64,7 @@ KernelSource main_kernel(const Work& work, const Tiling& tiling, const Target& t
   const DeviceName skeleton = !is_forward ? wgmma_backward : tiling.uses_wgmma ? wgmma_forward : mma_forward;
   const Type kernel = b.use(skeleton, arguments.config());
   const Value problem = arguments.problem();
-  const EmittedRules emitted = emit_rules(b, work.scores, target, buffers);
+  const EmittedRules emitted = emit_rules(b, work, target, buffers);
   const int shared_bytes = tiling.shared_bytes(demands_of(work));
 
   b.evaluate(
@@ -123,8 +123,7 @@ std::vector<KernelSource> lower(const Work& work, const Tiling& tiling, const Ta
                                 std::vector<Buffer>& buffers) {
   const Results parts = tiling.splits == 1 ? work.results : split_results(work, tiling.splits, buffers);
   std::optional<BufferId> fault_flag;
-  if (work.scores.checks_indices())
-    fault_flag = workspace(buffers, Buffer::Kind::Zeroed, DType::Int32, {1}).buffer;
+  if (work.checks_indices()) fault_flag = workspace(buffers, Buffer::Kind::Zeroed, DType::Int32, {1}).buffer;
 
   std::vector<KernelSource> kernels;
   if (work.rows_are_keys() && work.finds_statistics()) kernels.push_back(statistics_kernel(work, tiling));

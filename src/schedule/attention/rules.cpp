@@ -15,45 +15,80 @@ constexpr DeviceName approximate_tanh{"attention/scores.cuh", "attention::approx
 
 class RuleWriter {
  public:
-  RuleWriter(KernelBuilder& b, const ScoreRules& scores, const Target& target,
-             const std::vector<Buffer>& buffers)
-      : b_(b), scores_(scores), target_(target), buffers_(buffers) {}
+  RuleWriter(KernelBuilder& b, const Target& target, const std::vector<Buffer>& buffers)
+      : b_(b), target_(target), buffers_(buffers) {}
 
-  EmittedRules run() && {
-    if (scores_.checks_indices()) faulted_ = b_.variable("faulted", "bool", word("false"));
-
-    const Parameter position = {"attention::Position", "at"};
-    Value change = word("nullptr"), visible = word("nullptr");
-    if (scores_.change) {
-      change = b_.lambda("change", {{"float", "product"}, position}, [&] {
-        begin_function();
-        const Value score = value(*scores_.change);
-        return word("attention::changed")(
-            {score, scores_.slope ? value(*scores_.slope) : literal(0.0, DType::Float32)});
-      });
-    }
-    if (scores_.visible) {
-      visible = b_.lambda("visible", {position}, [&] {
-        begin_function();
-        return value(*scores_.visible);
-      });
-    }
-    return {b_.constant("rules", "attention::Rules", braces({change, visible})), faulted_};
+  EmittedRules run(const Work& work) && {
+    if (work.checks_indices()) faulted_ = b_.variable("faulted", "bool", word("false"));
+    EmittedRules emitted = {write(work.scores), faulted_};
+    if (work.caches)
+      emitted.caches = {write(work.caches->front(), "keys"), write(work.caches->back(), "values")};
+    return emitted;
   }
 
  private:
-  void begin_function() {
-    values_ = {{scores_.products, word("product")}};
+  static Parameter position() { return {"attention::Position", "at"}; }
+
+  Value write(const ScoreRules& scores) {
+    const auto begin = [&] {
+      begin_function(scores.segment, {"batch", "head", "query", "key"});
+      values_.emplace(scores.products, word("product"));
+    };
+    Value change = word("nullptr"), visible = word("nullptr");
+    if (scores.change) {
+      change = b_.lambda("change", {{"float", "product"}, position()}, [&] {
+        begin();
+        const Value score = value(*scores.change);
+        return word("attention::changed")(
+            {score, scores.slope ? value(*scores.slope) : literal(0.0, DType::Float32)});
+      });
+    }
+    if (scores.visible) {
+      visible = b_.lambda("visible", {position()}, [&] {
+        begin();
+        return value(*scores.visible);
+      });
+    }
+    return b_.constant("rules", "attention::Rules", braces({change, visible}));
+  }
+
+  Value write(const Cache& cache, std::string_view name) {
+    const auto begin = [&] {
+      begin_function(cache.segment, {"batch", "head", "key"});
+      coordinates_.emplace_back(0);
+    };
+    const Value row = b_.lambda("row", {position()}, [&] {
+      begin();
+      const Term& element = cache.segment[cache.element];
+      for (const TermId id : cache.checks) value(id);
+      for (const TermId id : element.inputs) value(id);
+      const term::Load& load = *element.as<term::Load>();
+      return infix(pointer(load.buffer, element.dtype), "+", integer(load.offset));
+    });
+    Value scale = word("nullptr");
+    if (cache.scale) {
+      scale = b_.lambda("scale", {position()}, [&] {
+        begin();
+        return value(*cache.scale);
+      });
+    }
+    return b_.constant(name, "attention::Cache", braces({row, scale}));
+  }
+
+  // `members` are those of a Position that the segment's first axes stand for.
+  void begin_function(const Segment& segment, std::initializer_list<std::string_view> members) {
+    segment_ = &segment;
+    values_.clear();
     coordinates_.clear();
-    for (const std::string_view axis : {"batch", "head", "query", "key"})
+    for (const std::string_view member : members)
       coordinates_.push_back(
-          b_.as_index(word("at").member(axis), 0, scores_.segment.extents[coordinates_.size()] - 1));
+          b_.as_index(word("at").member(member), 0, segment.extents[coordinates_.size()] - 1));
   }
 
   Value value(TermId root) {
     for (const TermId id :
-         needed_for(scores_.segment, {root}, [&](TermId each) { return values_.contains(each); })) {
-      const Term& term = scores_.segment[id];
+         needed_for(*segment_, {root}, [&](TermId each) { return values_.contains(each); })) {
+      const Term& term = (*segment_)[id];
       const Value computed = compute(term);
       values_.emplace(id, term.as<term::Constant>() != nullptr
                               ? computed
@@ -79,13 +114,17 @@ class RuleWriter {
     return is_small(e, target_.facts) ? b_.condition(here(e)) : infix(integer(e), "!=", word("0"));
   }
 
-  Value load(const term::Load& op, DType dtype) {
-    if (!pointers_.contains(op.buffer)) {
-      pointers_.emplace(
-          op.buffer, b_.parameter("in", concat("const ", type_of(dtype), "* __restrict__"),
-                                  argument::Pointer{op.buffer, false, buffers_[index_of(op.buffer)].phase}));
+  Value pointer(BufferId buffer, DType dtype) {
+    if (!pointers_.contains(buffer)) {
+      pointers_.emplace(buffer,
+                        b_.parameter("in", concat("const ", type_of(dtype), "* __restrict__"),
+                                     argument::Pointer{buffer, false, buffers_[index_of(buffer)].phase}));
     }
-    const Value element = pointers_.at(op.buffer)[integer(op.offset)];
+    return pointers_.at(buffer);
+  }
+
+  Value load(const term::Load& op, DType dtype) {
+    const Value element = pointer(op.buffer, dtype)[integer(op.offset)];
     const Value wide = is_narrow_float(dtype) ? b_.function(cuh::widen)({element}) : element;
     return op.condition == 1 ? wide : select(condition(op.condition), wide, literal(std::int64_t{0}, dtype));
   }
@@ -93,7 +132,7 @@ class RuleWriter {
   Value compute(const Term& term) {
     std::vector<Value> operands;
     for (const TermId operand : term.operands) operands.push_back(values_.at(operand));
-    const auto arithmetic = [&] { return emit_arithmetic(b_, scores_.segment, term, operands); };
+    const auto arithmetic = [&] { return emit_arithmetic(b_, *segment_, term, operands); };
     return std::visit(Overloaded{
                           [&](const term::Index& op) {
                             return term.dtype == DType::Bool ? condition(op.value) : integer(op.value);
@@ -113,22 +152,22 @@ class RuleWriter {
   }
 
   KernelBuilder& b_;
-  const ScoreRules& scores_;
   const Target& target_;
   const std::vector<Buffer>& buffers_;
   std::optional<Value> faulted_;
   std::map<BufferId, Value> pointers_;
 
   // Of the function that is being written.
+  const Segment* segment_ = nullptr;
   std::map<TermId, Value> values_;
   std::vector<Expr> coordinates_;
 };
 
 }  // namespace
 
-EmittedRules emit_rules(KernelBuilder& b, const ScoreRules& scores, const Target& target,
+EmittedRules emit_rules(KernelBuilder& b, const Work& work, const Target& target,
                         const std::vector<Buffer>& buffers) {
-  return RuleWriter(b, scores, target, buffers).run();
+  return RuleWriter(b, target, buffers).run(work);
 }
 
 }  // namespace warpweld::attention

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "schedule/attention/choice.h"
+#include "schedule/attention/decoding.h"
 #include "schedule/attention/lower.h"
 #include "schedule/attention/work.h"
 
@@ -15,7 +16,6 @@ constexpr int largest_trained_head = 160;
 
 std::string describe(const Work& work, const Tiling& tiling) {
   constexpr std::string_view passes[] = {"forward", "query gradient", "key gradient"};
-  const ScoreRules& scores = work.scores;
   std::vector<std::string> parts = {
       concat(work.sums_queries() ? "all gradients" : passes[static_cast<int>(work.pass)], " by ",
              tiling.uses_wgmma ? "wgmma" : "mma"),
@@ -24,15 +24,31 @@ std::string describe(const Work& work, const Tiling& tiling) {
   if (tiling.rows_in_registers) parts.emplace_back("rows in registers");
   if (tiling.splits > 1)
     parts.push_back(concat(work.rows_are_keys() ? "queries" : "keys", " in ", tiling.splits, " splits"));
+  std::ranges::move(describe_scores(work), std::back_inserter(parts));
+  return join(parts, ", ");
+}
+
+}  // namespace
+
+std::vector<std::string> describe_scores(const Work& work) {
+  const ScoreRules& scores = work.scores;
+  std::vector<std::string> parts;
+  if (work.ranges) parts.emplace_back("key ranges");
   if (scores.has_band()) parts.emplace_back("band");
   if (has_block_lists(work.op)) parts.emplace_back("listed blocks");
   if (scores.bias) parts.emplace_back("bias tiles");
   if (scores.change) parts.emplace_back("inline scores");
   if (scores.visible) parts.emplace_back(work.summary ? "summarised mask" : "inline mask");
-  return join(parts, ", ");
+  return parts;
 }
 
-}  // namespace
+bool Work::checks_indices() const {
+  const auto checks = [](const Cache& cache) {
+    return std::ranges::any_of(cache.needed(),
+                               [&](TermId id) { return cache.segment[id].as<term::Checked>() != nullptr; });
+  };
+  return scores.checks_indices() || (caches && std::ranges::any_of(*caches, checks));
+}
 
 std::optional<Refusal> refusal(const Request& request, const Device& device) {
   if (!is_narrow_float(request.dtype))
@@ -60,11 +76,14 @@ Expr bytes_moved(const Work& work) {
   for (const auto& [which, result] : work.results) count(result);
   count(work.bias);
   count(work.summary);
+  for (std::size_t i = 0; work.caches && i < work.caches->size(); ++i)
+    bytes += product((*work.caches)[i].segment.extents) * size_of((*work.caches)[i].dtype());
   return bytes;
 }
 
 Schedule schedule(Work work, const Target& target) {
   const auto shared = std::make_shared<const Work>(std::move(work));
+  if (shared->caches) return {.plans = plan_decoding(shared, target)};
   Schedule result;
   for (const Tiling& tiling : choose_tilings(*shared, target)) {
     result.plans.push_back(

@@ -14,8 +14,8 @@ constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
 
 class Analysis {
  public:
-  Analysis(const ScoreTerms& terms, const op::Attention& op, DType dtype, Facts& facts)
-      : op_(op), dtype_(dtype), facts_(facts), builder_(terms.segment.extents) {
+  Analysis(const ScoreTerms& terms, const op::Attention& op, std::optional<DType> tile_dtype, Facts& facts)
+      : op_(op), tile_dtype_(tile_dtype), facts_(facts), builder_(terms.segment.extents) {
     const std::vector<TermId> copies = fold_positions(terms.segment, builder_, facts);
     rules_.products = copies[index_of(terms.products)];
     if (terms.slope) rules_.slope = copies[index_of(*terms.slope)];
@@ -26,7 +26,8 @@ class Analysis {
   }
 
   ScoreRules run() && {
-    gather_tile();
+    find_bounding();
+    if (tile_dtype_) gather_tile();
     for (const TermId bias : biases_) core_ = apply(ScalarOp::Add, DType::Float32, {core_, bias});
     if (const double scale = factor_of_products(core_).value_or(0);
         std::isnormal(static_cast<float>(scale)) && scale > 0) {
@@ -164,9 +165,23 @@ class Analysis {
     if (const auto choice = operands_of(id, ScalarOp::Where))
       return fits_tile((*choice)[1]) && fits_tile((*choice)[2]);
     if (const std::optional<double> x = number(id))
-      return value_of(make_constant(*x, dtype_), dtype_) == Scalar(*x);
+      return value_of(make_constant(*x, *tile_dtype_), *tile_dtype_) == Scalar(*x);
     if (segment()[id].as<term::AfterChecks>() != nullptr) return fits_tile(segment()[id].operands.front());
-    return segment()[id].dtype == dtype_;
+    return segment()[id].dtype == tile_dtype_;
+  }
+
+  void find_bounding() {
+    const auto is_datum = [&](TermId id) {
+      return segment()[id].as<term::Load>() != nullptr || segment()[id].as<term::HostScalar>() != nullptr;
+    };
+    const auto tells_keys_apart = [&](TermId id) {
+      return segment()[id].axes.contains(key_axis) &&
+             std::ranges::any_of(needed_for(segment(), {id}, {}), is_datum);
+    };
+    std::ranges::copy_if(conditions_, std::back_inserter(rules_.bounding), [&](TermId id) {
+      return !segment()[id].axes.contains(head_axis) && !needs_products(id);
+    });
+    if (std::ranges::none_of(rules_.bounding, tells_keys_apart)) rules_.bounding.clear();
   }
 
   // One bias and any number of masks become the tile.
@@ -201,7 +216,7 @@ class Analysis {
   }
 
   const op::Attention& op_;
-  DType dtype_;
+  std::optional<DType> tile_dtype_;
   Facts& facts_;
   SegmentBuilder builder_;
   ScoreRules rules_{};
@@ -224,8 +239,9 @@ bool ScoreRules::checks_indices() const {
                              [&](TermId id) { return segment[id].as<term::Checked>() != nullptr; });
 }
 
-ScoreRules analyse_scores(const ScoreTerms& terms, const op::Attention& op, DType dtype, Facts& facts) {
-  return Analysis(terms, op, dtype, facts).run();
+ScoreRules analyse_scores(const ScoreTerms& terms, const op::Attention& op, std::optional<DType> tile_dtype,
+                          Facts& facts) {
+  return Analysis(terms, op, tile_dtype, facts).run();
 }
 
 }  // namespace warpweld::attention

@@ -31,6 +31,10 @@ struct ScoreRules {
   std::optional<Expr> earliest, latest;  // Bounds on key - query.
   std::optional<TermId> visible;
 
+  // Conditions that every visible key meets and that all heads share, if one of them tells keys apart by
+  // data.
+  std::vector<TermId> bounding;
+
   // A mask either replaces a score, so that not even a NaN in it shows, or adds minus infinity. The kernels
   // may do the first for the second, but spend nothing on it.
   bool replaces = false;
@@ -42,6 +46,8 @@ struct ScoreRules {
   bool checks_indices() const;
 };
 
-ScoreRules analyse_scores(const ScoreTerms& terms, const op::Attention& op, DType dtype, Facts& facts);
+// `tile_dtype` is that of the queries, or none for a kernel that has no tiles of biases.
+ScoreRules analyse_scores(const ScoreTerms& terms, const op::Attention& op, std::optional<DType> tile_dtype,
+                          Facts& facts);
 
 }  // namespace warpweld::attention

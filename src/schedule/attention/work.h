@@ -1,9 +1,12 @@
 // The attention scheduler, and what it is given.
 #pragma once
 
+#include <array>
 #include <map>
+#include <memory>
 #include <optional>
 
+#include "schedule/attention/cache.h"
 #include "schedule/attention/scores.h"
 #include "schedule/buffer.h"
 #include "schedule/plan.h"
@@ -12,6 +15,7 @@ namespace warpweld::attention {
 
 inline constexpr int last_axis = 3;        // Of a placement.
 inline constexpr int summary_square = 16;  // The side of the squares of Work::summary.
+inline constexpr int ranged_queries = 64;  // How many share one of Work::ranges.
 
 // Which of the kernels. The one for keys also sums the gradient of the queries, if it is given QuerySums.
 enum class Pass : std::uint8_t { Forward, QueryGradient, KeyGradient };
@@ -39,6 +43,13 @@ struct Work {
   std::optional<Placement> bias;
   // For each square of scores, whether `scores.visible` holds in all of it.
   std::optional<Placement> summary;
+  // [batch, 1, queries / 64, 2]: how far from the end the first key that they see lies, and where the last
+  // ends.
+  std::optional<Placement> ranges;
+
+  // The keys and the values, if it is the kernel for few queries. They are then no operands. Its queries are
+  // those of all heads that share their keys, but its result has the node's own axes.
+  std::optional<std::array<Cache, 2>> caches;
 
   std::map<Result, Placement> results;
 
@@ -48,12 +59,13 @@ struct Work {
   DType dtype() const { return operands.at(op::Attention::Query).dtype; }
   const Expr& extent(int axis) const { return scores.segment.extents[axis]; }
   int head_size() const { return size_of_head(op::Attention::Query); }
-  int value_size() const { return size_of_head(op::Attention::Value); }
+  int value_size() const { return caches ? caches->back().size() : size_of_head(op::Attention::Value); }
   bool rows_are_keys() const { return pass == Pass::KeyGradient; }
   int statistic_count() const { return scores.keeps_products() ? 2 : 3; }
   bool finds_statistics() const { return operands.contains(op::Attention::Out); }
   bool bias_is_one_row() const { return bias && bias->shape[query_axis] == 1; }
   bool sums_queries() const { return results.contains(Result::QuerySums); }
+  bool checks_indices() const;
   const Expr& rows() const { return extent(rows_are_keys() ? key_axis : query_axis); }
   const Expr& columns() const { return extent(rows_are_keys() ? query_axis : key_axis); }
 
@@ -75,6 +87,10 @@ std::optional<Refusal> refusal(const Request& request, const Device& device);
 // own.
 bool prefers_one_kernel(const Work& work, const Target& target);
 
+// Whether the kernel for few queries has room for such heads.
+bool can_decode(int head_size, int value_size, const Device& device);
+
+std::vector<std::string> describe_scores(const Work& work);  // Parts of a plan's description.
 Schedule schedule(Work work, const Target& target);
 Expr bytes_moved(const Work& work);
 
