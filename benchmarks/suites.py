@@ -13,6 +13,7 @@ from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTIO
 from benchmarks.few_rows import FEW_ROWS
 from benchmarks.irregular import IRREGULAR
 from benchmarks.products import PRODUCT_SHAPES, PRODUCTS
+from benchmarks.serving import SERVING
 from benchmarks.workload import Function, Tensors, Workload, affine
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -177,6 +178,7 @@ SUITES = {
     "more_attention": MORE_ATTENTION,
     "model_attention": MODEL_ATTENTION,
     "flex": FLEX,
+    "serving": SERVING,
     "products": PRODUCTS,
     "product_shapes": PRODUCT_SHAPES,
     "few_rows": FEW_ROWS,

@@ -223,7 +223,9 @@ def test_a_nan_reaches_only_its_own_query(new):
 
 @pytest.mark.parametrize("queries", [1, 3])
 def test_decoding_splits_the_keys(new, queries):
-    mask = torch.arange(2100, device=new.device) < new.of([1500, 0]).view(2, 1, 1, 1)
+    """A mask of floats bounds no keys."""
+    seen = torch.arange(2100, device=new.device) < new.of([1500, 0]).view(2, 1, 1, 1)
+    mask = seen.to(F16).log()
     check_attention(
         masked, *operands(new, queries, 2100, 64, batch=2, heads=6, key_heads=2), mask, uses="splits"
     )

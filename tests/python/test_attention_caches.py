@@ -208,3 +208,17 @@ def test_a_serving_sized_cache_takes_one_wave_without_spills(arch, stored):
     assert decoding.plan == decoding.plans[0]
     assert not decoding.spill_bytes + decoding.stack_bytes + merge.stack_bytes
     assert 82 <= decoding.blocks <= 2 * 170
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "fn", [by_length, lambda q, k, v, lengths: attend(q, k, v)], ids=["ranges", "splits"]
+)
+def test_a_merge_starts_while_its_predecessor_runs(fn):
+    q, k = (torch.empty(1, 8, length, 64, dtype=BF16, device="meta") for length in (1, 4096))
+    *_, merge = warpweld.explain(
+        lambda q, *rest: fn(q.relu(), *rest), q, k, k.clone(), torch.empty(1, dtype=I64, device="meta")
+    ).kernels
+    assert merge.name == "attention_merge"
+    assert "griddepcontrol.wait" in merge.ptx
+    assert "ld.global.nc" not in merge.ptx

@@ -2,6 +2,7 @@
 
 import pytest
 
+import random_caches
 from random_attention import SPELLINGS, judge
 
 
@@ -12,3 +13,10 @@ from random_attention import SPELLINGS, judge
 def test_random_spellings_give_eagers_results(device, problem):
     verdicts = [judge(problem * SPELLINGS + n, device) for n in range(3)]
     assert not [failure for _, failures in verdicts for failure in failures]
+
+
+@pytest.mark.parametrize(
+    "seed", [n if n < 2 else pytest.param(n, marks=pytest.mark.thorough) for n in range(30)]
+)
+def test_random_caches_give_eagers_results(device, seed):
+    assert not random_caches.judge(seed, device)[1]

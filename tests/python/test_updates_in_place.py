@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import random_updates
 import warpweld
 from harness import BF16, BOOL, F32, I8, I64, assert_same, check, check_calls, compile, counted, name_of
 from warpweld.frontend import donation, temporaries
@@ -263,6 +264,13 @@ def test_a_custom_operator_writes_a_temporary_but_none_that_it_keeps(new):
     check(fn, *args, fallbacks=3, tolerance=0)
     assert [compile(fn)(*args)[0].data_ptr()] * 2 == addresses[-2:]
     assert torch.equal(kept, contents)
+
+
+@pytest.mark.parametrize(
+    "seed", [n if n < 4 else pytest.param(n, marks=pytest.mark.thorough) for n in range(60)]
+)
+def test_random_updates_give_eagers_results(device, seed):
+    assert not random_updates.judge(seed, device)[1]
 
 
 def test_a_mask_is_no_obstacle_to_other_updates(new):
