@@ -1,4 +1,5 @@
-// The ways to combine values along axes. Each is a row here and a struct in device/reducers.cuh.
+// The ways to combine values along axes. Each is a row here and, but for sorts, a struct in
+// device/reducers.cuh.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,9 @@ enum class Reducer : std::uint8_t {
   ArgMin,
   Moments,
   MaxAndSumExp,
-  LogSumExp
+  LogSumExp,
+  Ascending,
+  Descending
 };
 
 // Results have the operand's dtype, but for positions. Max and Min of booleans are `any` and `all`.
@@ -27,6 +30,9 @@ enum class Reducer : std::uint8_t {
 //   Moments          the mean, and the sum of squared distances from it
 //   MaxAndSumExp     the maximum, and the sum of exp(x - maximum); made by the pass `pair_softmax_sums`
 //   LogSumExp        for scans
+//   Ascending, Descending
+//                    for sorts: a value and the int64 position that it came from. NaN is the greatest, and
+//                    of equals the first comes first
 struct ReducerTraits {
   Reducer reducer;
   std::string_view name;
@@ -47,12 +53,18 @@ inline constexpr ReducerTraits reducer_table[] = {
     {Reducer::Moments,      "moments",         "Moments",      2, false, 3},
     {Reducer::MaxAndSumExp, "max_and_sum_exp", "MaxAndSumExp", 2, false, 2},
     {Reducer::LogSumExp,    "log_sum_exp",     "LogSumExp",    1, false, 1},
+    {Reducer::Ascending,    "ascending",       "",             2, true,  2},
+    {Reducer::Descending,   "descending",      "",             2, true,  2},
 };
 // clang-format on
 static_assert(rows_follow_enum_order(reducer_table, &ReducerTraits::reducer));
 
 constexpr const ReducerTraits& traits(Reducer reducer) {
   return reducer_table[static_cast<std::size_t>(reducer)];
+}
+
+constexpr bool sorts(Reducer reducer) {
+  return reducer == Reducer::Ascending || reducer == Reducer::Descending;
 }
 
 constexpr DType result_dtype(Reducer reducer, int position, DType operand) {

@@ -1,7 +1,7 @@
 // How a scatter combines a value with the element that it lands on.
 #pragma once
 
-#include "types.cuh"
+#include "math.cuh"
 
 namespace ww {
 
@@ -18,6 +18,18 @@ __device__ __forceinline__ void scatter_sum(T* element, T value) {
 template <class T>
 __device__ __forceinline__ void scatter_max(T* element, T value) {
   atomicMax(element, value);
+}
+
+// There is no such instruction, so it tries again for as long as another thread comes in between.
+template <class T>
+__device__ __forceinline__ void scatter_product(T* element, T value) {
+  using Bits = Unsigned<T>;
+  for (Bits expected = copy_bits<Bits>(T(1));;) {
+    const Bits product = copy_bits<Bits>(T(mul(copy_bits<T>(expected), value)));
+    const Bits found = atomicCAS(reinterpret_cast<Bits*>(element), expected, product);
+    if (found == expected) return;
+    expected = found;
+  }
 }
 
 }  // namespace ww

@@ -123,7 +123,9 @@ Store Inliner::scatter(const Node& node, const op::View& view, std::optional<Red
   Store store{target.buffer, node.dtype, memory_.offset_at(target, place.point), scattered,
               builder_.segment().all()};
   if (reducer) {
-    store.scatters = reducer == Reducer::Sum ? Scattering::Sum : Scattering::Max;
+    store.scatters = reducer == Reducer::Sum   ? Scattering::Sum
+                     : reducer == Reducer::Max ? Scattering::Max
+                                               : Scattering::Product;
   } else if (!place.checks.empty()) {
     store.scatters = Scattering::Assignment;
   }

@@ -73,6 +73,35 @@ bool takes_part_of_rows(const Segment& first, const Segment& second, const Facts
          first.points(first.all()) * part == second.points(second.all()) * whole;
 }
 
+// `second` with rows as long as those that `first` keeps of its sort, if it reads such rows and can be
+// lengthened.
+std::optional<Segment> over_kept_rows(const Segment& first, const Segment& second) {
+  const std::optional<TermId> sort = first.first_sort();
+  if (!sort || second.extents.empty() || first.combine(*sort).along != Axes::only(first.all().last()))
+    return {};
+  const Expr &whole = first.extents.back(), &kept = first.combine(*sort).count.value();
+  const auto is_read = [&](const Store& store) { return store.condition != 1 && second.reads(store.buffer); };
+  const std::optional<Expr> rows = exact_quotient(second.extents.back(), kept);
+  if (kept == whole || !rows || std::ranges::none_of(first.stores, is_read) ||
+      first.points(first.all()) * kept != second.points(second.all()) * whole)
+    return {};
+
+  Shape extents = second.extents;
+  std::vector<Expr> point = coordinates(extents);
+  if (*rows != 1) {
+    extents.back() = *rows;
+    extents.push_back(kept);
+    point.back() = axis(second.all().last(), *rows) * kept + axis(second.all().last() + 1, kept);
+  }
+  Segment split = remap(second, extents, point);
+  const auto reduces_rows = [&](TermId id) {
+    const term::Combine& combine = split.combine(id);
+    return !combine.is_scan && combine.along == Axes::only(split.all().last());
+  };
+  if (!std::ranges::all_of(split.find<term::Combine>(), reduces_rows)) return {};
+  return split;
+}
+
 // The same work in longer rows, whose further points do nothing.
 Segment lengthened(const Segment& segment, const Expr& length) {
   Shape extents = segment.extents;
@@ -81,11 +110,14 @@ Segment lengthened(const Segment& segment, const Expr& length) {
   const Expr inside = less(point.back(), segment.extents.back());
   Segment confined = remap(segment, extents, point);
   for (Term& term : confined.terms) {
+    if (auto* reduction = std::get_if<term::Combine>(&term.op)) reduction->count = segment.extents.back();
     if (!term.axes.contains(segment.all().last())) continue;
     if (auto* load = std::get_if<term::Load>(&term.op)) load->condition *= inside;
     if (auto* checked = std::get_if<term::Checked>(&term.op)) checked->condition *= inside;
   }
-  for (Store& store : confined.stores) store.condition *= inside;
+  for (Store& store : confined.stores) {
+    if (store.domain.contains(segment.all().last())) store.condition *= inside;
+  }
   return confined;
 }
 
@@ -149,6 +181,8 @@ std::optional<Segment> merge(const Segment& first, const Segment& second, const 
   if (first.scatters() || (second.scatters() && !can_scatter_from(first, second))) return {};
   if (first.terms.size() + second.terms.size() > most_terms) return {};
   if (!first.multiplies() && !second.multiplies()) {
+    if (const std::optional<Segment> kept = over_kept_rows(first, second))
+      return merge_aligned(first, lengthened(*kept, first.extents.back()), unneeded, facts);
     const bool is_shorter = takes_part_of_rows(first, second, facts);
     return merge_aligned(first, is_shorter ? lengthened(second, first.extents.back()) : second, unneeded,
                          facts);

@@ -21,8 +21,9 @@ Expr span_of(const Shape& shape, const std::vector<Expr>& strides) {
   return span * less(0, product(shape));
 }
 
-// Strides for a value with these axes of a loop, in the order of the loop's largest load that has them all.
-std::vector<Expr> strides_like_loads(const Segment& segment, const std::vector<int>& axes,
+// Strides for a value that lies along these axes of a loop, in the order of the loop's largest load that has
+// them all.
+std::vector<Expr> strides_like_loads(const Shape& shape, const Segment& segment, const std::vector<int>& axes,
                                      const Facts& facts) {
   std::vector<std::size_t> inner_first(axes.size());
   std::iota(inner_first.rbegin(), inner_first.rend(), 0);
@@ -36,8 +37,7 @@ std::vector<Expr> strides_like_loads(const Segment& segment, const std::vector<i
   }
   std::vector<Expr> strides(axes.size());
   Expr stride = 1;
-  for (const std::size_t i : inner_first)
-    strides[i] = std::exchange(stride, stride * segment.extents[axes[i]]);
+  for (const std::size_t i : inner_first) strides[i] = std::exchange(stride, stride * shape[i]);
   return strides;
 }
 
@@ -119,8 +119,8 @@ class TaskMaker {
       scatter(id, overwrite->place, overwrite->reducer, target);
       overwritten_.insert(target.buffer);
       forget_copies_of(target.buffer);
-    } else if (node.is<op::Reduce>() || node.is<op::Scan>()) {
-      combine(id);
+    } else if (const std::optional<Combining> combining = as_combining(node)) {
+      combine(id, *combining);
     } else if (node.is<op::Matmul>()) {
       multiply(id);
     } else if (node.is<op::Fence>()) {
@@ -166,8 +166,9 @@ class TaskMaker {
   }
 
   void add_store(SegmentBuilder& builder, const Placement& target, const std::vector<Expr>& point,
-                 TermId value, Axes domain) {
-    builder.add({target.buffer, target.dtype, memory_.offset_at(target, point), value, domain});
+                 TermId value, Axes domain, const Expr& condition = 1) {
+    builder.add(
+        {target.buffer, target.dtype, memory_.offset_at(target, point), value, domain, {}, condition});
   }
 
   void add_loop(SegmentBuilder builder, const Inliner& inliner, NodeId root) {
@@ -209,7 +210,7 @@ class TaskMaker {
       if (is_empty(node.shape)) return contiguous_strides(node.shape);
       SegmentBuilder builder(node.shape);
       Inliner(graph_, memory_, builder).value(pieces ? node.operands.front() : id, coordinates(node.shape));
-      return strides_like_loads(builder.segment(), builder.segment().all().list(), facts_);
+      return strides_like_loads(node.shape, builder.segment(), builder.segment().all().list(), facts_);
     });
     if (!pieces) copy(id, target, id);
     for (std::size_t k = 0; pieces && k < node.operands.size(); ++k) {
@@ -233,31 +234,33 @@ class TaskMaker {
     if (reducer) tasks_.back().reads.insert(target.buffer);
   }
 
-  void combine(NodeId id) {
+  void combine(NodeId id, const Combining& combining) {
     const Node& node = graph_[id];
     const Shape& extents = graph_[node.operands.front()].shape;
     const std::vector<Expr> point = coordinates(extents);
-    const auto* reduce = node.as<op::Reduce>();
-    term::Combine op{reduce != nullptr ? reduce->reducer : node.as<op::Scan>()->reducer, reduce == nullptr,
-                     Axes::first(extents.size())};
-    for (const int axis : reduce != nullptr ? reduce->axes : std::vector{node.as<op::Scan>()->axis}) {
+    term::Combine op{combining.reducer, combining.keeps_axes, Axes::first(extents.size())};
+    for (const int axis : combining.axes) {
       op.along |= Axes::only(axis);
       if (op.is_scan || traits(op.reducer).has_position)
         op.position = op.position * extents[axis] + point[axis];
     }
+    const auto* sort = node.as<op::Sort>();
+    if (sort != nullptr) op.count = node.shape[sort->axis], op.is_stable = sort->is_stable;
+    const Expr has_result = op.count ? less(op.position, *op.count) : 1;
 
     SegmentBuilder builder(extents);
     Inliner inliner(graph_, memory_, builder);
     const TermId operand = inliner.value(node.operands.front(), point, is_empty(extents) ? 0 : 1);
-    const TermId combined = builder.add(op, computed_as(node.dtype), {operand});
+    const TermId combined =
+        builder.add(op, sort != nullptr ? node.dtype : computed_as(node.dtype), {operand});
     const Axes domain = builder.segment()[combined].axes;
     std::vector<Expr> result_point;
     for (const int axis : domain.list()) result_point.push_back(point[axis]);
     for (const NodeId result : results_[index_of(id)]) {
-      placement(result) =
-          house(result, [&] { return strides_like_loads(builder.segment(), domain.list(), facts_); });
+      placement(result) = house(
+          result, [&] { return strides_like_loads(node.shape, builder.segment(), domain.list(), facts_); });
       const TermId value = builder.add(*graph_[result].as<op::Result>(), graph_[result].dtype, {combined});
-      add_store(builder, *placement(result), result_point, value, domain);
+      add_store(builder, *placement(result), result_point, value, domain, has_result);
     }
     add_loop(std::move(builder), inliner, id);
   }
@@ -371,7 +374,7 @@ class TaskMaker {
   const Target& target_;
   Facts& facts_;
   std::vector<Residence> residences_;
-  std::vector<std::vector<NodeId>> results_;  // Of each Reduce and Scan.
+  std::vector<std::vector<NodeId>> results_;  // Of each node that has several.
   std::set<int> product_origins_;             // A loop that stores a factor is no part of its product.
   Memory memory_;
   std::vector<Task> tasks_;

@@ -283,6 +283,15 @@ std::vector<NodeId> GraphBuilder::scan(NodeId x, Reducer reducer, int axis) {
   return results_of(add(op::Scan{reducer, axis}, graph_[x].dtype, graph_[x].shape, {x}), reducer);
 }
 
+std::vector<NodeId> GraphBuilder::sort(NodeId x, Reducer reducer, int axis, const Expr& count,
+                                       bool is_stable) {
+  if (less(extent(x, axis), count) == 1)
+    throw UserError(concat("an axis of size ", extent(x, axis), " has no ", count, " first elements"));
+  Shape shape = graph_[x].shape;
+  shape[axis] = count;
+  return results_of(add(op::Sort{reducer, axis, is_stable}, graph_[x].dtype, std::move(shape), {x}), reducer);
+}
+
 NodeId GraphBuilder::matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype,
                             bool allows_tf32) {
   const Shape &a = graph_[left].shape, &b = graph_[right].shape;

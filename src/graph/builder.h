@@ -54,6 +54,8 @@ class GraphBuilder {
   // These return the reducer's results. Narrow floats must be cast to float32 first.
   std::vector<NodeId> reduce(NodeId x, Reducer reducer, std::vector<int> axes);
   std::vector<NodeId> scan(NodeId x, Reducer reducer, int axis);
+  // The `count` first values in order, and their positions. `count` is at most the axis's extent.
+  std::vector<NodeId> sort(NodeId x, Reducer reducer, int axis, const Expr& count, bool is_stable);
 
   // Of resident matrices, or of two batches of them. `dtype` is theirs or float32.
   NodeId matmul(NodeId left, NodeId right, std::optional<NodeId> bias, DType dtype, bool allows_tf32);

@@ -68,6 +68,9 @@ std::string describe(const Node& node) {
           [](const op::Choose& op) { return concat("choose ", list(op.conditions)); },
           [](const op::Reduce& op) { return concat("reduce ", traits(op.reducer).name, " ", list(op.axes)); },
           [](const op::Scan& op) { return concat("scan ", traits(op.reducer).name, " ", op.axis); },
+          [](const op::Sort& op) {
+            return concat(op.is_stable ? "stable sort " : "sort ", traits(op.reducer).name, " ", op.axis);
+          },
           [](const op::Matmul& op) { return concat("matmul", op.allows_tf32 ? " tf32" : ""); },
           [](const op::Result& op) { return concat("result ", op.position); },
           [](const op::Store& op) { return concat("store strides ", list(op.strides)); },
@@ -125,6 +128,13 @@ Expr offset_of(std::span<const Expr> coordinates, std::span<const Expr> strides)
   Expr offset;
   for (std::size_t i = 0; i < coordinates.size(); ++i) offset += coordinates[i] * strides[i];
   return offset;
+}
+
+std::optional<Combining> as_combining(const Node& node) {
+  if (const auto* reduce = node.as<op::Reduce>()) return Combining{reduce->reducer, reduce->axes, false};
+  if (const auto* scan = node.as<op::Scan>()) return Combining{scan->reducer, {scan->axis}, true};
+  if (const auto* sort = node.as<op::Sort>()) return Combining{sort->reducer, {sort->axis}, true};
+  return {};
 }
 
 bool is_resident(const Node& node) {

@@ -94,6 +94,14 @@ struct Scan {
   auto operator<=>(const Scan&) const = default;
 };
 
+// The first elements along one axis, once that is in order. The node's shape says how many.
+struct Sort {
+  Reducer reducer;  // Ascending or Descending.
+  int axis;
+  bool is_stable;  // Otherwise, where no position is used, -0.0 may count as less than 0.0.
+  auto operator<=>(const Sort&) const = default;
+};
+
 // The product of resident matrices [M, K] and [K, N], or of two batches of them. Sums are float32, and so is
 // the node unless it has its factors' dtype. It may then add a third operand, a bias [N], before it rounds. K
 // is not 0.
@@ -102,7 +110,7 @@ struct Matmul {
   auto operator<=>(const Matmul&) const = default;
 };
 
-// One of the results of a Reduce, a Scan or an Attention, which are used in no other way.
+// One of the results of a Reduce, a Scan, a Sort or an Attention, which are used in no other way.
 struct Result {
   int position;
   auto operator<=>(const Result&) const = default;
@@ -118,7 +126,7 @@ struct Store {
 // lands where a gather with the view `place` would read, whose index tensors are the operands in between.
 struct Scatter {
   View place;
-  Reducer reducer;  // Sum, or Max for integers.
+  Reducer reducer;  // Sum, Product, or Max for integers.
   std::vector<Expr> strides;
   auto operator<=>(const Scatter&) const = default;
 };
@@ -173,7 +181,7 @@ struct Returned {
 using Op = std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast,
                         op::View, op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter,
                         op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention,
-                        op::Matmul, op::Fence, op::Overwrite>;
+                        op::Matmul, op::Fence, op::Overwrite, op::Sort>;
 
 struct Node {
   Op op;
@@ -208,6 +216,14 @@ Scalar value_of(op::Constant constant, DType dtype);
 std::vector<Expr> coordinates(const Shape& shape);
 std::vector<Expr> contiguous_strides(const Shape& shape);
 Expr offset_of(std::span<const Expr> coordinates, std::span<const Expr> strides);
+
+// What a Reduce, a Scan and a Sort have in common.
+struct Combining {
+  Reducer reducer;
+  std::vector<int> axes;
+  bool keeps_axes;
+};
+std::optional<Combining> as_combining(const Node& node);
 
 bool is_resident(const Node& node);
 const Node& owner_of_memory(const Graph& graph, const Node& resident);  // Behind all Windows and Overwrites.

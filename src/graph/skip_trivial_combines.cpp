@@ -1,4 +1,4 @@
-// Reductions and scans over one element, and reductions over none, need no reducer.
+// Reductions, scans and sorts over one element, and reductions over none, need no reducer.
 #include <limits>
 
 #include "graph/rewrite.h"
@@ -24,18 +24,17 @@ double result_of_nothing(Reducer reducer, int position, DType dtype) {
 Graph skip_trivial_combines(const Graph& graph) {
   return rewrite(graph, [](Graph& result, Node node, NodeId) {
     const auto* which = node.as<op::Result>();
-    if (which == nullptr || result[node.operands.front()].is<op::Attention>())
-      return result.add(std::move(node));
+    const auto combining = which != nullptr ? as_combining(result[node.operands.front()]) : std::nullopt;
+    if (!combining) return result.add(std::move(node));
     const Node combined = result[node.operands.front()];
-    const auto* reduce = combined.as<op::Reduce>();
-    const Reducer reducer = reduce != nullptr ? reduce->reducer : combined.as<op::Scan>()->reducer;
+    const Reducer reducer = combining->reducer;
     const Shape& shape = result[combined.operands.front()].shape;
 
     Expr count = 1;
     std::vector<Expr> index = coordinates(node.shape);
-    for (const int axis : reduce != nullptr ? reduce->axes : std::vector{combined.as<op::Scan>()->axis}) {
+    for (const int axis : combining->axes) {
       count *= shape[axis];
-      if (reduce != nullptr) index.insert(index.begin() + axis, 0);
+      if (!combining->keeps_axes) index.insert(index.begin() + axis, 0);
     }
     if (count != 0 && count != 1) return result.add(std::move(node));
 

@@ -55,6 +55,7 @@ Flaw check_view(const Graph& graph, const Node& node, const op::View& view) {
 }
 
 Flaw check_reducer(Reducer reducer, DType dtype) {
+  if (sorts(reducer)) return concat("only a sort can be ", traits(reducer).name);
   if (is_narrow_float(dtype) || is_float8(dtype))
     return concat("cast ", dtype, " to float32 before a reduction or a scan");
   const bool needs_floats =
@@ -67,7 +68,8 @@ Flaw check_scatter(const Graph& graph, const Node& node, const op::View& place,
                    std::optional<Reducer> reducer) {
   const Node& values = graph[node.operands.front()];
   if (values.dtype != node.dtype) return "a scatter's values must have its base's dtype";
-  const bool is_atomic = reducer == Reducer::Sum || (reducer == Reducer::Max && !is_float(node.dtype));
+  const bool is_atomic = reducer == Reducer::Sum || reducer == Reducer::Product ||
+                         (reducer == Reducer::Max && !is_float(node.dtype));
   if (reducer && (!is_atomic || size_of(node.dtype) < 4))
     return concat("there is no atomic ", traits(*reducer).name, " of ", node.dtype);
 
@@ -99,10 +101,9 @@ bool is_writable(const Graph& graph, const Node& target) {
 Flaw check_operands(const Graph& graph, const Node& node) {
   for (const NodeId& id : node.operands) {
     const Node& operand = graph[id];
-    const bool is_combined =
-        operand.is<op::Reduce>() || operand.is<op::Scan>() || operand.is<op::Attention>();
+    const bool is_combined = as_combining(operand) || operand.is<op::Attention>();
     if (is_combined != node.is<op::Result>())
-      return "reductions and scans are used through their results alone";
+      return "reductions, scans and sorts are used through their results alone";
     if (operand.is<op::Update>()) return "an update has no value";
     if (operand.is<op::External>() && !node.is<op::Returned>() && !node.is<op::External>()) {
       return "an external call is used through what it returned";
@@ -154,6 +155,10 @@ Flaw verify(const Graph& graph, NodeId id) {
             return check_reducer(op.reducer, node.dtype);
           },
           [&](const op::Scan& op) { return check_reducer(op.reducer, node.dtype); },
+          [&](const op::Sort& op) {
+            if (is_float8(node.dtype)) return Flaw(concat("cast ", node.dtype, " to float32 before a sort"));
+            return unless(sorts(op.reducer), "a sort is ascending or descending");
+          },
           [&](const op::Scatter& op) { return check_scatter(graph, node, op.place, op.reducer); },
           [&](const op::Overwrite& op) {
             if (!is_resident(graph[node.operands.back()])) return Flaw("only memory can be overwritten");

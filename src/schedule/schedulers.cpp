@@ -1,6 +1,8 @@
 #include "schedule/schedulers.h"
 
+#include <algorithm>
 #include <set>
+#include <span>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -13,6 +15,8 @@ struct Scheduler {
   Verdict (*run)(const SharedSegment&, const Target&);
 };
 
+constexpr Scheduler sorters[] = {{"sort", schedule_sort}};
+
 constexpr Scheduler schedulers[] = {
     {"scan", schedule_scan},
     {"outer_persistent", schedule_outer_persistent},
@@ -22,6 +26,13 @@ constexpr Scheduler schedulers[] = {
     {"transpose", schedule_transpose},
     {"pointwise", schedule_pointwise},
 };
+
+// No other scheduler knows of a count.
+std::span<const Scheduler> schedulers_for(const Segment& segment) {
+  const auto has_count = [&](TermId id) { return segment.combine(id).count.has_value(); };
+  if (std::ranges::any_of(segment.find<term::Combine>(), has_count)) return sorters;
+  return schedulers;
+}
 
 // Different rules may arrive at one plan. The last, which always fits, stays last.
 std::vector<Plan> without_repeats(std::vector<Plan> plans) {
@@ -41,7 +52,7 @@ Schedule schedule(const Segment& segment, const Target& target) {
   const auto shared = std::make_shared<const Segment>(segment);
   if (segment.multiplies()) return schedule_matmul(shared, target);
   Schedule result;
-  for (const Scheduler& scheduler : schedulers) {
+  for (const Scheduler& scheduler : schedulers_for(segment)) {
     Verdict verdict = scheduler.run(shared, target);
     if (auto* plans = std::get_if<std::vector<Plan>>(&verdict)) {
       result.plans = without_repeats(std::move(*plans));

@@ -26,6 +26,7 @@ using SharedSegment = std::shared_ptr<const Segment>;
 // plan.
 Schedule schedule_matmul(const SharedSegment& segment, const Target& target);
 
+Verdict schedule_sort(const SharedSegment& segment, const Target& target);
 Verdict schedule_scan(const SharedSegment& segment, const Target& target);
 Verdict schedule_outer_persistent(const SharedSegment& segment, const Target& target);
 Verdict schedule_inner_persistent(const SharedSegment& segment, const Target& target);

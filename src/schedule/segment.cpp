@@ -57,6 +57,13 @@ bool Segment::scatters() const {
   return std::ranges::any_of(stores, [](const Store& store) { return store.scatters.has_value(); });
 }
 
+std::optional<TermId> Segment::first_sort() const {
+  for (const TermId id : find<term::Combine>()) {
+    if (sorts(combine(id).reducer)) return id;
+  }
+  return {};
+}
+
 std::size_t Segment::whole_stores() const { return std::ranges::count(stores, all(), &Store::domain); }
 
 Axes axes_in(const Expr& e) {

@@ -75,9 +75,13 @@ struct AfterChecks {
 // Combines its operand, taken at all points of `domain`, along some axes. Only Result terms use it.
 struct Combine {
   Reducer reducer;
-  bool is_scan;
+  bool is_scan;  // Each point has a result of its own. That holds of a sort too.
   Axes domain, along;
   Expr position;  // Of a point along those axes, if order matters; else 0.
+
+  // Only so many first points have a sort's results, or take part in a reduction that has merged with it.
+  std::optional<Expr> count = {};
+  bool is_stable = false;  // See op::Sort.
   auto operator<=>(const Combine&) const = default;
 };
 
@@ -102,7 +106,7 @@ struct Term {
 
 // Happens once for each point of `domain` where its condition holds, and after every load of the element that
 // it overwrites.
-enum class Scattering : std::uint8_t { Sum, Max, Assignment };
+enum class Scattering : std::uint8_t { Sum, Max, Assignment, Product };
 
 struct Store {
   BufferId buffer;
@@ -111,10 +115,10 @@ struct Store {
   TermId value;
   Axes domain;
 
-  // A scatter's offset may hold data, which `value` then depends on. Its sums and maxima are atomic.
+  // A scatter's offset may hold data, which `value` then depends on. All but an assignment are atomic.
   std::optional<Scattering> scatters = {};
 
-  Expr condition = 1;  // Another comes of merging a reduction with a loop over part of its rows.
+  Expr condition = 1;  // Another leaves out the end of each row: see `lengthened` in fusion/merge.cpp.
 };
 
 struct Segment {
@@ -130,6 +134,7 @@ struct Segment {
   bool writes(BufferId buffer) const;
   bool scatters() const;
   bool reduces_or_scans() const { return !find<term::Combine>().empty(); }
+  std::optional<TermId> first_sort() const;
   bool multiplies() const { return !find<term::Matmul>().empty(); }
   std::vector<BufferId> matmul_operands() const;  // These are read whole, and by no term::Load.
   std::size_t whole_stores() const;               // Those that happen at every point.

@@ -10,8 +10,10 @@
 namespace warpweld {
 namespace {
 
-constexpr DeviceName scatter_sum{"atomics.cuh", "scatter_sum"};
-constexpr DeviceName scatter_max{"atomics.cuh", "scatter_max"};
+DeviceName atomic_for(Scattering scattering) {
+  if (scattering == Scattering::Product) return {"atomics.cuh", "scatter_product"};
+  return {"atomics.cuh", scattering == Scattering::Sum ? "scatter_sum" : "scatter_max"};
+}
 
 // A store rounds, so a rounding just before it need not be emitted.
 TermId stored_term(const Segment& segment, const Store& store) {
@@ -174,7 +176,7 @@ void Evaluator::scatter(const Store& store, const Place& place) {
   const Location location = locate(store.buffer, store.dtype, store.offset, place);
   if (store.scatters == Scattering::Assignment) return store_element(store, location, (*this)[store.value]);
   const Value element = infix(location.base, "+", b().integer(location.offset));
-  b().evaluate(b().function(store.scatters == Scattering::Sum ? scatter_sum : scatter_max,
+  b().evaluate(b().function(atomic_for(store.scatters.value()),
                             type_of(store.dtype))({element, (*this)[store.value]}));
 }
 
