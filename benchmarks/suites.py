@@ -12,6 +12,7 @@ from benchmarks import programs as p
 from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTION
 from benchmarks.few_rows import FEW_ROWS
 from benchmarks.irregular import IRREGULAR
+from benchmarks.ordering import LOOKUP, ORDER
 from benchmarks.products import PRODUCT_SHAPES, PRODUCTS
 from benchmarks.serving import SERVING
 from benchmarks.workload import Function, Tensors, Workload, affine
@@ -187,6 +188,8 @@ SUITES = {
     "resnet_nhwc": RESNET_NHWC,
     "gradients": [*NORM_GRADIENTS, *BIAS_GRADIENTS],
     "irregular": IRREGULAR,
+    "order": ORDER,
+    "lookup": LOOKUP,
     "sweeps": SWEEPS,
     "dynamic": DYNAMIC,
 }

@@ -26,6 +26,7 @@ SEARCHES = {
     "weights": "random_weights",
     "losses": "random_losses",
     "selections": "random_selections",
+    "sorts": "random_sorts",
     "shapes": "random_shapes",
     "modules": "random_modules",
     "attention": "random_attention",

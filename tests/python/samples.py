@@ -180,9 +180,17 @@ SCAN = [
     S("reversed", "scan", lambda x: x.flip(1).cumsum(1).flip(1), lambda new: (new.whole(5, 1500),), EXACT),
     S("masked_exclusive", "scan", lambda x: (x * (x > 2)).cumsum(1) - x * (x > 2), lambda new: (new.whole(5, 1500),), EXACT),
 ]
+
+SORT = [
+    S("short_rows", "sort", lambda x: (x * 2).sort(stable=True), lambda new: (new.normal(41, 77, dtype=BF16, offset=3),), EXACT),
+    S("rows", "sort", lambda x: x.sort(descending=True).values, lambda new: (new.normal(3, 2048),), EXACT),
+    S("softmax_then_best", "sort", lambda x: x.softmax(1).topk(8), lambda new: (new.normal(70, 128),)),
+    S("best_of_long_rows", "sort", lambda x: x.topk(50), lambda new: (new.normal(2, 20011, offset=1),), EXACT),
+    S("one_long_row", "sort", lambda x: x.sort(stable=True), lambda new: (new.integers(0, 64, 9001),), EXACT),
+]
 # fmt: on
 
 SAMPLES = {
     f"{s.scheduler}-{s.name}": s
-    for s in (*POINTWISE, *TRANSPOSE, *REDUCTION, *INNER, *OUTER, *INNER_OUTER, *SCAN)
+    for s in (*POINTWISE, *TRANSPOSE, *REDUCTION, *INNER, *OUTER, *INNER_OUTER, *SCAN, *SORT)
 }

@@ -219,10 +219,10 @@ def test_dropout_is_compared_in_evaluation_mode(warpweld, write):
 
 
 def test_strict_makes_a_fallback_a_failure(warpweld, write):
-    path = write("x.sort().values + 1")
+    path = write("x.mode().values + 1")
     assert "Fallbacks to ATen: 1." in warpweld("run", path).out
     outcome = warpweld("run", path, "--strict")
-    assert outcome.status == 1 and "aten.sort" in outcome.err
+    assert outcome.status == 1 and "aten.mode" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -253,8 +253,8 @@ def test_explain_allocates_no_inputs(warpweld, write):
 
 
 def test_explain_shows_a_fallback_with_its_source_line(warpweld, write):
-    out = warpweld("explain", write("x.sort().values + 1")).out
-    assert f"program.py:{RESULT_LINE}\n    return x.sort().values + 1" in out
+    out = warpweld("explain", write("x.mode().values + 1")).out
+    assert f"program.py:{RESULT_LINE}\n    return x.mode().values + 1" in out
 
 
 @pytest.mark.parametrize("result", ["x + 1 if x.sum() > 0 else x - 1", "x[x > 0] * 2"])
@@ -335,7 +335,7 @@ def test_the_page_takes_a_chain_of_any_length():
 
 @pytest.mark.host
 def test_names_from_the_program_stay_text(warpweld, write, tmp_path):
-    path = write("x.sort().values + 1  # </code><marquee>", name="<marquee> #error.py")
+    path = write("x.mode().values + 1  # </code><marquee>", name="<marquee> #error.py")
     assert warpweld("explain", path, "--html", "page.html").status == 0
     page = Page(tmp_path / "page.html")
     assert "marquee" not in dict(page.tags) and "</code><marquee>" in page.text

@@ -80,6 +80,7 @@ UNSAFE = {
     "solver": (lambda x: torch.linalg.eigvalsh(x @ x.t()), "eigh.* is not known to be safe"),
     "fft": (lambda x: torch.fft.rfft(x).abs(), "fft.* is not known to be safe"),
     "tag": (lambda x: recorded_programs.scaled_by_host(x + 1), "scaled_by_host.* is tagged cudagraph_unsafe"),
+    "histogram": (lambda x: x.histc(4), "histc.* waits for the GPU"),
     "effect": (with_effect, "effect.* has an effect"),
     "solver_in_region": (lambda x: eigenvalues(x @ x.t()), "eigh.* is not known to be safe"),
     "branch": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond may do work on the host"),

@@ -90,7 +90,8 @@ READS = {
     "several_results": lambda x: torch.stack(torch.var_mean(x, 1)),
     "softmax": lambda x: x.softmax(1),
     "product": lambda x: x @ x.t(),
-    "fallback": lambda x: x.sort(1).values,
+    "sort": lambda x: x.sort(1).values,
+    "fallback": lambda x: x.mode(1).values,
 }
 TENSOR_CORE_READS = {
     "product_with_epilogue": lambda x: (x @ x.t()).relu(),

@@ -55,6 +55,14 @@ def test_a_corpus_program_is_fused_wide_and_free_of_spills(workload):
     assert workload.family == "reduction" or any(WIDE_STORE.search(kernel.ptx) for kernel in report.kernels)
 
 
+@pytest.mark.parametrize("name", ["top_50_of_vocabulary", "top_8_experts", "sort_rows"])
+def test_sorts_read_their_rows_once_as_vectors_and_keep_them_in_registers(name):
+    kernels = explain(name).kernels
+    assert {kernel.scheduler for kernel in kernels} == {"sort"} and WIDE_LOAD.search(kernels[0].ptx)
+    assert sum(kernel.bytes_moved for kernel in kernels) <= 1.03 * WORKLOADS[name].least_bytes()
+    assert not any(kernel.spill_bytes or ".local" in kernel.ptx for kernel in kernels)
+
+
 @pytest.mark.parametrize("name", ["batch_norm_256x14x14_train", "batch_norm_512x7x7_train"])
 def test_batch_norm_on_nchw_is_one_kernel_each_way(name):
     assert WORKLOADS[name] in RESNET

@@ -13,8 +13,8 @@ from warpweld._testing import overrides
 from warpweld.options import Options
 
 
-def sorts(x):
-    return (x * 2).sort().values + 1
+def commonest(x):
+    return (x * 2).mode().values + 1
 
 
 # explain
@@ -55,10 +55,10 @@ def test_explain_adds_the_backward_pass_on_request(new):
 
 
 def test_all_around_an_unknown_operator_still_fuses(new):
-    check(sorts, new.normal(5, 40), exact=True, launches=2, fallbacks=1)
-    (fallback,) = warpweld.explain(sorts, new.normal(5, 40)).fallbacks
-    assert "sort" in fallback.op and fallback.reason
-    assert fallback.location == f"{__file__}:{sorts.__code__.co_firstlineno + 1}"
+    check(commonest, new.normal(5, 40), exact=True, launches=2, fallbacks=1)
+    (fallback,) = warpweld.explain(commonest, new.normal(5, 40)).fallbacks
+    assert "mode" in fallback.op and fallback.reason
+    assert fallback.location == f"{__file__}:{commonest.__code__.co_firstlineno + 1}"
 
 
 def test_matrix_products_and_convolutions_are_no_fallbacks(new):
@@ -142,8 +142,8 @@ def test_a_stance_may_force_the_backend(new):
 
 
 def test_strict_refuses_a_fallback(new):
-    with pytest.raises(warpweld.Error, match=r"strict.*sort"):
-        compile(sorts, strict=True)(new.normal(5, 40))
+    with pytest.raises(warpweld.Error, match=r"strict.*aten.mode"):
+        compile(commonest, strict=True)(new.normal(5, 40))
 
 
 @pytest.mark.parametrize("option", ["autotune", "cudagraphs", "debug", "strict"])

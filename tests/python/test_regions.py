@@ -77,13 +77,13 @@ def test_the_bodies_of_scan_and_map_run_in_kernels(new):
 
 def test_what_a_body_leaves_to_aten_is_counted_reported_and_refused_under_strict(new):
     def fn(taken, x):
-        return torch.cond(taken, lambda x: x.sort().values + 1, lambda x: x * 2, (x,))
+        return torch.cond(taken, lambda x: x.mode(keepdim=True).values + x, lambda x: x * 2, (x,))
 
     args = new.of(True, BOOL), new.normal(9)
     with counted(fallbacks=1):
         compile(fn)(*args)
-    assert [each.op for each in warpweld.explain(fn, *args).fallbacks] == ["aten.sort.default"]
-    with pytest.raises(warpweld.UserError, match="sort"):
+    assert [each.op for each in warpweld.explain(fn, *args).fallbacks] == ["aten.mode.default"]
+    with pytest.raises(warpweld.UserError, match=r"aten\.mode"):
         compile(fn, strict=True)(*args)
 
 

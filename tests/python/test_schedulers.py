@@ -34,6 +34,7 @@ TYPICAL = {
     "inner_outer_persistent-by_hand",
     "scan-one_row",
     "scan-columns",
+    "sort-best_of_long_rows",
 }
 typical_samples = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in TYPICAL else pytest.mark.thorough) for name in SAMPLES]

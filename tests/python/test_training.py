@@ -355,7 +355,7 @@ def test_a_custom_operator_may_write_to_its_argument(new):
 
 def test_a_write_waits_for_a_view_that_aten_holds(new):
     def fn(x):
-        turned = torch.view_as_real(torch.view_as_complex(x) * 1j)
+        turned = torch.view_as_real(torch.view_as_complex(x).exp())
         x.add_(1)
         return turned + 1
 

@@ -105,7 +105,7 @@ def test_an_lstm_that_dynamo_is_allowed_to_trace(new, trains):
 
 def test_a_saved_workspace_may_have_another_size_than_was_traced(new):
     def fn(table, ids, starts):
-        return F.embedding_bag(ids, table * 2, starts, mode="sum") + 1
+        return F.embedding_bag(ids, table * 2, starts, scale_grad_by_freq=True, mode="sum") + 1
 
     args = new.normal(9, 4, dtype=BF16), new.of([1, 2, 3, 4], I64), new.of([0, 2, 4], I64)
     check(fn, *args, backward=True, fallbacks=2)

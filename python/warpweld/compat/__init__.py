@@ -347,6 +347,17 @@ def untraced_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def untraced(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """An example of the result, which leaves nothing in the trace."""
+    with disable_proxy_modes_tracing():
+        return op(*args, **kwargs)
+
+
+def differentiated_whole(op: OpOverload, *args: Any) -> Any:
+    """With eager's rule for its gradient, where tracing would take the operator apart before autograd sees it."""
+    return op._op_dk(_Key.Autograd, *args)
+
+
 def is_transformed(value: Any) -> bool:
     """Whether a subclass, a function transform or forward mode would have to know each operator that gets it."""
     if not isinstance(value, torch.Tensor):

@@ -35,6 +35,9 @@ _FASTER: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: torch.convolution,
 }
 
+# Views of the same memory as other elements, which launch nothing.
+_OTHER_DTYPES = (aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default)
+
 
 class Subgraph:
     """What is called in place of a graph that has a translation of its own, and counts its own fallbacks."""
@@ -77,7 +80,7 @@ def has_effects(step: Step) -> bool:
 def is_fallback(step: Step) -> bool:
     """Whether a call does work on tensors that generated kernels might have done."""
     if (
-        step.target in (operator.getitem, random.seeds, aten.view.dtype)
+        step.target in (operator.getitem, random.seeds, *_OTHER_DTYPES)
         or is_library(step.target)
         or is_tile_kernel(step)
         or isinstance(step.target, Subgraph)

@@ -10,7 +10,8 @@ from warpweld.lowering.table import DECOMPOSITIONS, aten, lowering_of
 
 _BEYOND_CORE = """native_batch_norm _native_batch_norm_legit _batch_norm_with_update _batch_norm_no_update
     _batch_norm_with_update_functional batch_norm_backward dist narrow_copy ldexp
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"""
 
 # One call of ATen is better than the several that these would become.

@@ -22,7 +22,18 @@ from warpweld.attention import drop_copies_of_results, fusing_attention
 from warpweld.compat import aot, artifacts
 from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError
-from warpweld.frontend import cudagraphs, effects, faults, masks, placement, saved_layouts, saving, seeds
+from warpweld.frontend import (
+    cudagraphs,
+    effects,
+    faults,
+    known_bins,
+    masks,
+    pairs,
+    placement,
+    saved_layouts,
+    saving,
+    seeds,
+)
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.bodies import bodies_in, compile_bodies
 from warpweld.frontend.decompositions import decompositions
@@ -140,6 +151,7 @@ def hearing_of_passes() -> Iterator[list[Pass]]:
 def _prepare_joint(joint: fx.GraphModule) -> None:
     masks.rewrite_selections(joint.graph)
     seeds.keep_seeds(joint)
+    pairs.keep_apart(joint.graph)
     drop_copies_of_results(joint.graph)
     saving.mask_by_arguments(joint.graph)
 
@@ -152,6 +164,7 @@ def trace_passes(
     def compile_pass(convention: Convention, graph: fx.GraphModule, examples: Sequence[Any]) -> Pass:
         if convention.kind == "inference":
             masks.rewrite_selections(graph.graph)
+        pairs.keep_apart(graph.graph)
         traced = trace.read(graph, examples)
         effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
@@ -165,6 +178,7 @@ def trace_passes(
         return compiled
 
     inline_graphs(module)
+    known_bins.fix_sizes(module)
     cache_tag = _cache_tag(module, inputs, options) if is_cached else None
     with (
         hearing_of_passes() as passes,

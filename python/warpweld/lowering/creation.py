@@ -46,8 +46,8 @@ def progression(op: Operation, length: Any, start: Operand, step: Operand, **lay
         dtype = math_dtype(op.dtype) if op.dtype.is_floating_point else torch.int64
         return fma(step, op.graph.iota(position, op.shape).to(dtype), op.graph.value(start, dtype))
     result = op.graph.iota(start + position * step, op.shape)
-    if start == 0 and step == 1:
-        op.graph.ranges.add(result.node)
+    if start == 0:
+        op.graph.progressions[result.node] = step
     return result
 
 

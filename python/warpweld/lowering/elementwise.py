@@ -85,10 +85,16 @@ def _empty(dtype: torch.dtype, rank: int) -> torch.Tensor:
     return torch.empty((1,) * rank, dtype=dtype, device="meta")
 
 
-def _compare(scalar_op: ScalarOp, op: Operation, a: Value, b: Operand) -> Value:
+def promoted(a: Value, b: Operand) -> torch.dtype:
+    """The dtype in which they are compared."""
     dtype = torch.result_type(_stand_in(a), _stand_in(b))
     if dtype.is_complex:
         raise Unsupported("it compares with a complex number")
+    return dtype
+
+
+def _compare(scalar_op: ScalarOp, op: Operation, a: Value, b: Operand) -> Value:
+    dtype = promoted(a, b)
     return apply(scalar_op, a.to(dtype).comparable(), op.graph.value(b, dtype).comparable())
 
 

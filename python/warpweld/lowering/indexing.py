@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warpweld.lowering.table import Operation, aten, lowers_cheaply
-from warpweld.lowering.value import Shape, Size, Unsupported, Value, coordinates
+from warpweld.lowering.value import Shape, Size, Tensor, Unsupported, Value, coordinates
 
 
 def placed(indices: Value, shape: Shape, end: int) -> Value:
@@ -16,6 +16,24 @@ def placed(indices: Value, shape: Shape, end: int) -> Value:
 
 def with_an_axis(x: Value) -> Value:
     return x if x.shape else x.expand((1,))
+
+
+def repeated_axes(x: Value) -> list[int]:
+    """Those along which it is expanded, or could be."""
+    strides = x.strides if isinstance(x, Tensor) else x.shape
+    return [axis for axis, size in enumerate(x.shape) if size == 1 or strides[axis] == 0]
+
+
+def first_along(x: Value, axes: Collection[int]) -> Value:
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return x.view(shape, coordinates(shape))
+
+
+def checked_by(is_valid: Value, x: Value) -> Value:
+    """`x`. Where it is not valid the kernel stops, as at an index out of range."""
+    shape = x.graph.common_shape([is_valid.shape, x.shape])
+    zero = x.graph.value(0, x.dtype, (1,))
+    return x + zero.gather(shape, [(~is_valid).to(torch.int32)])
 
 
 def along(axis: int, indices: Value) -> list[Value | None]:

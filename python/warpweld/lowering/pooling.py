@@ -20,7 +20,7 @@ from warpweld.lowering.table import Operation, aten, decomposes, lowers
 from warpweld.lowering.value import Shape, Size, Unsupported, Value, coordinates, flat_position, volume, where
 from warpweld.lowering.views import clamp, holds
 
-_MOST_UNROLLED = 32  # A larger window is a reduction.
+MOST_UNROLLED = 32  # A larger window is a reduction.
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ def _sliding(rank: int, x: Shape, y: Shape, kernel: Shape, stride: Shape, *other
 
 def _unrolled(taps: Sequence[Size]) -> list[tuple[int, ...]] | None:
     counts = [count for count in taps if isinstance(count, int)]
-    is_small = len(counts) == len(taps) and math.prod(counts) <= _MOST_UNROLLED
+    is_small = len(counts) == len(taps) and math.prod(counts) <= MOST_UNROLLED
     return list(itertools.product(*map(range, counts))) if is_small else None
 
 
-def _sum_over(
+def sum_over(
     taps: Sequence[Size], shape: Shape, term: Callable[[Shape, list[Size], Sequence[Size]], Value]
 ) -> Value:
     """`term` takes the shape that it must have, the coordinates of an element of `shape`, and those of a tap."""
@@ -109,7 +109,7 @@ def _window_sums(x: Value, axes: Sequence[_Axis], result: Shape) -> Value:
             inside *= _core.within(position, 0, axis.size) * _core.less(position, axis.end(window))
         return where(holds(x.graph, inside, shape), x.view(shape, index).widened(), 0)
 
-    return _sum_over([axis.taps for axis in axes], result, term)
+    return sum_over([axis.taps for axis in axes], result, term)
 
 
 def _spread(
@@ -126,7 +126,7 @@ def _spread(
         value = share(shape, index, at)
         return where(holds(value.graph, covers, shape), value, 0)
 
-    return _sum_over([axis.most_covering for axis in axes], result, term)
+    return sum_over([axis.most_covering for axis in axes], result, term)
 
 
 @lowers(aten.unfold_backward)
@@ -199,9 +199,11 @@ def _flat_position(axes: Sequence[_Axis], positions: Sequence[Size]) -> Size:
     return flat_position(positions, [axis.size for axis in axes])
 
 
-def _nearest_inside(axis: _Sliding, window: Size, tap: Size) -> Size:
-    """A tap in the padding repeats one that is not, which changes no maximum."""
+def _nearest_inside(axis: _Axis, window: Size, tap: Size) -> Size:
+    """A tap in the padding or beyond its window repeats one that is not, which changes no maximum."""
     first = axis.first(window)
+    if isinstance(axis, _Adaptive):
+        return _core.minimum(first + tap, axis.end(window) - 1)
     if axis.dilation == 1:
         return clamp(first + tap, axis.size)
     lowest, highest = -(first // axis.dilation), (axis.size - 1 - first) // axis.dilation
@@ -218,6 +220,18 @@ def _max_pool(
             op.graph.require(
                 _core.at_most(axis.dilation, axis.size), "a window may lie wholly in the padding"
             )
+    return _window_maxima(op, x, axes)
+
+
+def _adaptive_max_pool(rank: int, op: Operation, x: Value, sizes: Shape) -> list[Value]:
+    if 0 in x.shape or not x.dtype.is_floating_point:
+        raise Unsupported("eager refuses it")
+    return _window_maxima(op, x, _adaptive(rank, x.shape, op.shape)[0])
+
+
+def _window_maxima(op: Operation, x: Value, axes: Sequence[_Axis]) -> list[Value]:
+    """With their positions: the first of equals, or the last NaN."""
+    rank = len(axes)
 
     def tapped(shape: Shape, tap: Sequence[Size]) -> tuple[Value, Value]:
         at = coordinates(shape)[: x.rank]
@@ -226,12 +240,17 @@ def _max_pool(
 
     taps = _unrolled([axis.taps for axis in axes])
     if taps is None:
-        if op.wanted[1]:
-            raise Unsupported("it finds positions in large windows")
-        whole = (*op.shape, *(axis.taps for axis in axes))
-        return 2 * tapped(whole, coordinates(whole)[x.rank :])[0].reduce(
-            Reducer.max, range(x.rank, len(whole)), keep=False
+        sizes = tuple(axis.taps for axis in axes)
+        whole, within = (*op.shape, *sizes), range(x.rank, x.rank + rank)
+        values, positions = tapped(whole, coordinates(whole)[x.rank :])
+        if not op.wanted[1]:
+            return 2 * values.reduce(Reducer.max, within, keep=False)
+        best, winner = values.reduce(Reducer.argmax, within, keep=False)
+        (last_nan,) = where(values.differs(values), positions, -1).reduce(Reducer.max, within, keep=False)
+        first = positions.reshape((*op.shape, volume(sizes))).gather(
+            op.shape, [*coordinates(op.shape), winner]
         )
+        return [best, where(last_nan >= 0, last_nan, first)]
     best, place = tapped(op.shape, taps[0])
     for tap in taps[1:]:
         value, position = tapped(op.shape, tap)
@@ -244,7 +263,19 @@ def _max_pool_backward(
     rank: int, op: Operation, grad: Value, x: Value, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape,
     ceil_mode: bool, chosen: Value,
 ) -> Value:  # fmt: skip
-    axes = _sliding(rank, x.shape, grad.shape, kernel, stride, padding, dilation)
+    return _to_chosen(
+        op, grad, chosen, _sliding(rank, x.shape, grad.shape, kernel, stride, padding, dilation)
+    )
+
+
+def _adaptive_max_pool_backward(rank: int, op: Operation, grad: Value, x: Value, chosen: Value) -> Value:
+    if 0 in grad.shape:
+        return op.rounded(0)
+    return _to_chosen(op, grad, chosen, _adaptive(rank, x.shape, grad.shape)[0])
+
+
+def _to_chosen(op: Operation, grad: Value, chosen: Value, axes: Sequence[_Axis]) -> Value:
+    rank = len(axes)
     area = volume(axis.size for axis in axes)
     narrowest = torch.int32 if isinstance(area, int) and area < 2**31 else torch.int64
 
@@ -254,7 +285,7 @@ def _max_pool_backward(
             chosen.to(narrowest).view(shape, window).equals(here), grad.view(shape, window).widened(), 0
         )
 
-    return _spread(axes, x.shape, share)
+    return _spread(axes, op.shape, share)
 
 
 for _rank in (2, 3):
@@ -264,6 +295,10 @@ for _rank in (2, 3):
     lowers(getattr(aten, f"max_pool{_rank}d_with_indices"))(functools.partial(_max_pool, _rank))
     lowers(getattr(aten, f"max_pool{_rank}d_with_indices_backward"))(
         functools.partial(_max_pool_backward, _rank)
+    )
+    lowers(getattr(aten, f"adaptive_max_pool{_rank}d"))(functools.partial(_adaptive_max_pool, _rank))
+    lowers(getattr(aten, f"adaptive_max_pool{_rank}d_backward"))(
+        functools.partial(_adaptive_max_pool_backward, _rank)
     )
 
 _inside = threading.local()

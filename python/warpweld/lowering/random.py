@@ -25,6 +25,7 @@ from warpweld.lowering.value import (
     flat_position,
     is_float,
     is_float8,
+    math_dtype,
 )
 
 _WORD = 2**32 - 1
@@ -191,6 +192,31 @@ def exponential(like: Tensor, rate: float = 1) -> Tensor:
 @_draws(aten.bernoulli.default, template=lambda x: (*_like(x, memory_format=torch.contiguous_format), x))
 def bernoulli(like: Tensor, chance: Tensor | float = 0.5) -> Any:
     return _uniform(like) < chance if isinstance(chance, Tensor) or 0 <= chance <= 1 else NotImplemented
+
+
+@decomposes(aten.multinomial.default)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Any:
+    """A row with a negative or non-finite weight, or with none above zero, stops the kernel, as it does eager's."""
+    if generator is not None or weights.ndim not in (1, 2) or not is_float(weights.dtype):
+        return NotImplemented
+    kinds = weights.shape[-1]
+    if compat.is_known_empty(weights) or not isinstance(count, int) or count < 1:
+        return NotImplemented
+    if not compat.surely(kinds <= 2**24) or not (replacement or compat.surely(count <= kinds)):
+        return NotImplemented
+    weights = weights.to(math_dtype(weights.dtype)).contiguous()
+    weights = weights.where((weights >= 0) & weights.isfinite(), math.nan)
+    if replacement and count > 1:
+        # Sums of integers are exact, so a weight of zero is never drawn.
+        peak = weights.amax(-1, keepdim=True)
+        ends = (weights / peak * 2.0**38).long().cumsum(-1)
+        chances = _uniform(weights.new_empty((*weights.shape[:-1], count), dtype=torch.float64))
+        total = ends[..., -1:]
+        drawn = torch.searchsorted(ends, (chances * total).long().minimum(total - 1), right=True)
+    else:  # A race of exponential times. NaN wins it.
+        scores, drawn = (weights / exponential(weights)).topk(count)
+        peak = scores[..., :1]
+    return drawn + drawn.new_zeros(1)[(~(peak > 0)).long()]
 
 
 @decomposes(aten.native_dropout.default)

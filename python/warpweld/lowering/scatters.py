@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from warpweld import _core
-from warpweld._core import Reducer
+from warpweld._core import Reducer, ScalarOp
 from warpweld.lowering.indexing import advanced_index, along, first_indexed_axis, placed, with_an_axis
 from warpweld.lowering.overwrites import Index, Target, last_of_equals, scatter_in_place
 from warpweld.lowering.spikes import spike
@@ -22,6 +22,7 @@ from warpweld.lowering.value import (
     Size,
     Unsupported,
     Value,
+    apply,
     coordinates,
     flat_position,
     volume,
@@ -29,22 +30,56 @@ from warpweld.lowering.value import (
 )
 
 
-def _require_atomics(op: Operation) -> None:
+def require_atomics(op: Operation) -> None:
     if op.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("atomic sums of floats are not deterministic")
+
+
+def _same_order(bits: Value) -> Value:
+    """From a float's bits to an integer that compares as the float does, and back."""
+    return apply(ScalarOp.bit_xor, bits, (bits >> 8 * bits.dtype.itemsize - 1) & torch.iinfo(bits.dtype).max)
+
+
+def combined_into(
+    base: Value,
+    reducer: Reducer,
+    index: Index,
+    values: Value,
+    strides: Shape | None = None,
+    wraps_negative: bool = False,
+) -> Value:
+    """Atomically, in a dtype of 32 bits or more. There is only a maximum of integers, so other extremes take keys."""
+    is_real, is_narrow = base.dtype.is_floating_point, base.dtype.itemsize < 4
+    dtype = (torch.float32 if is_real else torch.int32) if is_narrow else base.dtype
+    dtype = torch.int64 if dtype == torch.uint32 else dtype
+    base, values, strides = (
+        base.to(dtype),
+        values.to(dtype),
+        strides or tuple(_core.contiguous_strides(base.shape)),
+    )
+    if reducer in (Reducer.sum, Reducer.product) or (reducer == Reducer.max and not is_real):
+        return base.scatter(reducer, index, values, strides, wraps_negative)
+
+    def flipped(keys: Value) -> Value:
+        return ~keys if reducer == Reducer.min else keys
+
+    def key(x: Value) -> Value:
+        if not is_real:
+            return flipped(x)
+        number = flipped(_same_order(apply(ScalarOp.same_bits, x)))
+        return where(x.equals(x), number, torch.iinfo(number.dtype).max)  # NaN wins.
+
+    best = flipped(key(base).scatter(Reducer.max, index, key(values), strides, wraps_negative))
+    return apply(ScalarOp.same_bits, _same_order(best)) if is_real else best
 
 
 def _add(op: Operation, base: Value, index: Index, values: Value, wraps_negative: bool = False) -> Value:
     if 0 in values.shape:
         return base
-    _require_atomics(op)
-    narrowest = torch.float32 if op.dtype.is_floating_point else torch.int32
-    dtype = op.dtype if op.dtype.itemsize >= 4 else narrowest
-    strides = op.first.strides if op.shape else (1,)
-    total = (
-        with_an_axis(base)
-        .to(dtype)
-        .scatter(Reducer.sum, index, op.rounded(values).to(dtype), strides, wraps_negative)
+    require_atomics(op)
+    strides = op.first.strides if op.shape else None
+    total = combined_into(
+        op.rounded(with_an_axis(base)), Reducer.sum, index, op.rounded(values), strides, wraps_negative
     )
     return total if op.shape else total.select(0, 0)
 
@@ -118,11 +153,11 @@ def _put(
     ).expand(shape)
     if isinstance(x, Target):
         if accumulate:
-            _require_atomics(op)
+            require_atomics(op)
         return _put_in_place(x, given, patch, accumulate, wraps_negative)
     if (
         x.rank == len(given) == 2
-        and given[0].node in op.graph.ranges
+        and op.graph.progressions.get(given[0].node) == 1
         and given[0].shape == space == x.shape[:1]
     ):
         column, patch = given[1].expand(space).unsqueeze([1]), patch.unsqueeze([1])
@@ -188,14 +223,14 @@ def fill_with_tensor(x: torch.Tensor, dim: int, index: torch.Tensor, value: torc
     return torch.where(chosen.view(shape), value.to(x.dtype), x)
 
 
-def _replacing(x: Value, dim: int, indices: Value, shape: Shape) -> list[Size | Value]:
+def replacing(x: Value, dim: int, indices: Value, shape: Shape) -> list[Size | Value]:
     """The coordinates of `shape`, with `indices` in the place of one."""
     at: list[Size | Value] = [*coordinates(shape)]
     at[x.axis(dim)] = indices
     return at
 
 
-def _corner(op: Operation, source: Operand, shape: Shape) -> Value:
+def corner(op: Operation, source: Operand, shape: Shape) -> Value:
     """`scatter` reads only as much of its source as it has indices."""
     value = op.checked(source)
     return value.view(shape, coordinates(shape)) if value.shape else value.expand(shape)
@@ -203,7 +238,7 @@ def _corner(op: Operation, source: Operand, shape: Shape) -> Value:
 
 def _scatter_in_place(x: Target, dim: int, indices: Value, values: Value, accumulate: bool) -> Value:
     axis, space = x.axis(dim), indices.shape
-    index = _replacing(x, dim, indices, space)
+    index = replacing(x, dim, indices, space)
 
     def by_table() -> Value:
         return _last_writer(x.shape, index, space, coordinates(space)[axis], False, x.graph).gather(
@@ -221,22 +256,13 @@ def scatter_add(op: Operation, x: Value, dim: int, indices: Value, source: Opera
     if 0 in indices.shape:
         return x
     indices = with_an_axis(indices)
-    values = _corner(op, source, indices.shape)
+    values = corner(op, source, indices.shape)
     if isinstance(x, Target) and x.shape:
-        _require_atomics(op)
+        require_atomics(op)
         return _scatter_in_place(x, dim, indices, values, accumulate=True)
     if _has_one_per_row(x, x.axis(dim), indices.shape):
         return _put_in_rows(x, x.axis(dim), indices, x + values)
-    return _add(op, x, _replacing(x, dim, indices, indices.shape), values)
-
-
-@lowers(aten.scatter_reduce.two)
-def scatter_reduce(
-    op: Operation, x: Value, dim: int, indices: Value, source: Value, reduce: str, include_self: bool = True
-) -> Value:
-    if reduce != "sum" or not include_self:
-        raise Unsupported("of its reductions, only a sum with the old contents is lowered")
-    return scatter_add(op, x, dim, indices, source)
+    return _add(op, x, replacing(x, dim, indices, indices.shape), values)
 
 
 @lowers(aten.scatter.src, aten.scatter.value)
@@ -246,17 +272,17 @@ def scatter(op: Operation, x: Value, dim: int, indices: Value, source: Operand) 
     base, indices = with_an_axis(x), with_an_axis(indices)
     space = indices.shape
     if isinstance(x, Target) and x.shape:
-        return _scatter_in_place(x, dim, indices, _corner(op, source, space), accumulate=False)
+        return _scatter_in_place(x, dim, indices, corner(op, source, space), accumulate=False)
     if _has_one_per_row(x, x.axis(dim), space):
-        return _put_in_rows(x, x.axis(dim), indices, _corner(op, source, space))
+        return _put_in_rows(x, x.axis(dim), indices, corner(op, source, space))
     writer = _last_writer(
-        base.shape, _replacing(x, dim, indices, space), space, coordinates(space)[dim], False, op.graph
+        base.shape, replacing(x, dim, indices, space), space, coordinates(space)[dim], False, op.graph
     )
     at: list[Size | Value] = [
         _core.minimum(each, size - 1) for each, size in zip(coordinates(base.shape), space, strict=True)
     ]
     at[dim] = writer.at_least(0)
-    return where(writer >= 0, _corner(op, source, space).gather(base.shape, at), base).reshape(x.shape)
+    return where(writer >= 0, corner(op, source, space).gather(base.shape, at), base).reshape(x.shape)
 
 
 @lowers(aten.embedding_dense_backward)

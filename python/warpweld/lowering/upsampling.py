@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpweld import compat
+from warpweld.lowering.resampling import magnification
 from warpweld.lowering.table import aten, composite
 
 Sizes = Sequence[int] | None
@@ -53,16 +54,31 @@ def nearest_to_centres(x: Tensor, size: Sizes, factors: Factors) -> Any:
     return NotImplemented
 
 
-def _copy_what_keeps_its_size(overload: Any, *, is_linear: bool) -> None:
-    @composite(overload)
+def _with_own_gradient(packet: Any, x: Tensor, size: Sizes, align_corners: bool, factors: Factors) -> Any:
+    """Autograd would make a scatter of each lookup in the decomposition. `resampling.py` does better, where it can."""
+    if not (x.requires_grad and torch.is_grad_enabled() and x.is_floating_point()) or compat.is_transformed(
+        x
+    ):
+        return NotImplemented
+    if (size is None) == (factors is None) or len(size or factors or ()) != x.ndim - 2:
+        return NotImplemented
+    scales: Sequence[Any] = factors or [None] * (x.ndim - 2)
+    sizes = size or [torch.sym_int(old * factor) for old, factor in zip(x.shape[2:], scales, strict=True)]
+    if not all(magnification(*each, align_corners) for each in zip(x.shape[2:], sizes, scales, strict=True)):
+        return NotImplemented
+    return compat.differentiated_whole(packet.default, x, sizes, align_corners, *scales)
+
+
+def _blend(packet: Any, *, is_linear: bool) -> None:
+    @composite(packet.vec)
     def blended(x: Tensor, size: Sizes, align_corners: bool, factors: Factors) -> Any:
         """On a GPU, eager copies only if no axis changes. On a CPU it does so axis by axis, or if cubic never."""
-        if not factors or (effective := _effective(x, factors)) == list(factors):
-            return NotImplemented
-        copies = is_linear if x.device.type == "cpu" else all(each == 1 for each in effective)
-        return overload(x, None, align_corners, effective) if copies else NotImplemented
+        if factors and (effective := _effective(x, factors)) != list(factors):
+            copies = is_linear if x.device.type == "cpu" else all(each == 1 for each in effective)
+            return packet.vec(x, None, align_corners, effective) if copies else NotImplemented
+        return _with_own_gradient(packet, x, size, align_corners, factors)
 
 
 for _linear in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d):
-    _copy_what_keeps_its_size(_linear.vec, is_linear=True)
-_copy_what_keeps_its_size(aten.upsample_bicubic2d.vec, is_linear=False)
+    _blend(_linear, is_linear=True)
+_blend(aten.upsample_bicubic2d, is_linear=False)

@@ -88,7 +88,7 @@ class Graph:
         # How nodes were made, for `spikes`: those that it made, by node and axis; and those that are elementwise.
         self.spikes: dict[tuple[int, int], tuple[Value, Value, Operand]] = {}
         self.formulas: dict[int, tuple[Callable[..., Value], Sequence[Operand]]] = {}
-        self.ranges: set[int] = set()  # Vectors that count from 0.
+        self.progressions: dict[int, Size] = {}  # Vectors that count from 0, with their steps.
 
     def symbol(self, hint: int, lowest: int | None) -> Size:
         self.hints.append(hint)
@@ -300,6 +300,9 @@ class Value:
         else:
             results = [graph.wrap(node) for node in graph.builder.reduce(x.node, reducer, axes)]
         return [result.unsqueeze(axes) for result in results] if keep else results
+
+    def scan(self, reducer: Reducer, axis: int) -> Value:
+        return self.graph.wrap(self.graph.builder.scan(self.widened().node, reducer, axis)[0])
 
     def count(self, axes: Sequence[int]) -> Size:
         return volume(self.shape[axis] for axis in axes) if self.shape else 1

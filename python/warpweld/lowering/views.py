@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from warpweld import _core
-from warpweld.lowering.table import Operation, aten, lowers_cheaply, prims
+from warpweld.lowering.table import Operation, aten, lowers, lowers_cheaply, prims
 from warpweld.lowering.value import (
     Graph,
     Operand,
@@ -201,6 +201,27 @@ lowers_cheaply(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad
 lowers_cheaply(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
     functools.partial(_pad_from_within, clamp)
 )
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def fold_margins(op: Operation, grad: Value, x: Value, amounts: Sequence[Size]) -> Value:
+    """Axis by axis, each margin's sum goes to the element that it repeats."""
+    if not all(isinstance(each, int) for each in amounts) or 0 in grad.shape:
+        raise Unsupported("its margins change between calls, or leave nothing")
+    grad = grad.widened()
+    for axis, before, after in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
+        length, kept = grad.shape[axis], [0] * (x.rank - 1 - axis)
+        folded = pad(grad, [-before, *kept], [-after, *kept], 0)
+        first, last = (_core.minimum(each, length) for each in (before, after))
+        for amount, start, count, edge in (
+            (before, 0, first, 0),
+            (after, length - last, last, x.shape[axis] - 1),
+        ):
+            if op.graph.hint(amount) > 0:
+                is_edge = holds(op.graph, _core.equal(coordinates(folded.shape)[axis], edge), folded.shape)
+                folded = where(is_edge, folded + grad.slice(axis, start, count).sum([axis]), folded)
+        grad = folded
+    return grad
 
 
 def _assign(base: Value, patch: Value, axis: int, start: Size, step: Size = 1) -> Value:

@@ -103,9 +103,18 @@ def _flaw_of_call(step: Step, trace: Trace) -> str | None:
         return "is tagged cudagraph_unsafe"
     if compat.waits_for_data(operator) or _indexes_by_mask(step) or _has_new_sizes(step, trace):
         return "waits for the GPU"
+    if _takes_its_range_from_data(step):
+        return "waits for the GPU to learn its range"
     if _has_a_seed_that_moves(step):
         return "keeps its dropout's seed elsewhere in a capture than outside one"
     return None if _is_known_safe(operator) else "is not known to be safe to record"
+
+
+def _takes_its_range_from_data(step: Step) -> bool:
+    if step.target is not aten.histc.default:
+        return False
+    low, high, *_ = *step.args[2:], 0, 0
+    return bool(low == high) or isinstance(low, Step) or isinstance(high, Step)
 
 
 def _is_known_safe(operator: compat.OpOverload) -> bool:
