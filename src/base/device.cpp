@@ -25,18 +25,19 @@ struct KnownDevice {
   bool has_wgmma;
   bool has_dependent_launch;
   bool has_float8_mma;
+  bool has_vector_atomics;
 };
 
 // clang-format off
 constexpr KnownDevice known_devices[] = {
-    {"sm_80",  "sm_80",  108, 2048, 32, 164 * kib,  40 * mib,  1, false, false, false, false},  // A100
-    {"sm_86",  "sm_86",   82, 1536, 16, 100 * kib,   6 * mib,  1, false, false, false, false},  // RTX 3090
-    {"sm_89",  "sm_89",  128, 1536, 24, 100 * kib,  72 * mib,  1, false, false, false, true},   // RTX 4090
-    {"sm_90",  "sm_90a", 132, 2048, 32, 228 * kib,  50 * mib, 16, true,  true,  true,  true},   // H100
-    {"sm_100", "sm_100", 148, 2048, 32, 228 * kib, 126 * mib, 16, true,  false, true,  true},   // B200
-    {"sm_120", "sm_120", 170, 1536, 24, 100 * kib,  96 * mib,  8, true,  false, true,  true},   // RTX 5090
-    {"tiny",   "sm_90a",   4, 2048, 32,  33 * kib,  64 * kib,  4, true,  true,  true,  true},
-    {"few",    "sm_90a",   4, 2048, 32, 228 * kib,  64 * kib,  4, true,  true,  true,  true},
+    {"sm_80",  "sm_80",  108, 2048, 32, 164 * kib,  40 * mib,  1, false, false, false, false, false},  // A100
+    {"sm_86",  "sm_86",   82, 1536, 16, 100 * kib,   6 * mib,  1, false, false, false, false, false},  // RTX 3090
+    {"sm_89",  "sm_89",  128, 1536, 24, 100 * kib,  72 * mib,  1, false, false, false, true,  false},  // RTX 4090
+    {"sm_90",  "sm_90a", 132, 2048, 32, 228 * kib,  50 * mib, 16, true,  true,  true,  true,  true},   // H100
+    {"sm_100", "sm_100", 148, 2048, 32, 228 * kib, 126 * mib, 16, true,  false, true,  true,  true},   // B200
+    {"sm_120", "sm_120", 170, 1536, 24, 100 * kib,  96 * mib,  8, true,  false, true,  true,  true},   // RTX 5090
+    {"tiny",   "sm_90a",   4, 2048, 32,  33 * kib,  64 * kib,  4, true,  true,  true,  true,  true},
+    {"few",    "sm_90a",   4, 2048, 32, 228 * kib,  64 * kib,  4, true,  true,  true,  true,  true},
 };
 // clang-format on
 
@@ -61,6 +62,7 @@ Device device_named(std::string_view name) {
             .has_wgmma = known.has_wgmma,
             .has_dependent_launch = known.has_dependent_launch,
             .has_float8_mma = known.has_float8_mma,
+            .has_vector_atomics = known.has_vector_atomics,
             .band_bytes = known.l2_bytes < mib ? known.l2_bytes : Device{}.band_bytes};
   }
   for (const auto& [relative, known] : relatives) {

@@ -27,6 +27,7 @@ struct Device {
   bool has_wgmma = false;
   bool has_dependent_launch = false;
   bool has_float8_mma = false;
+  bool has_vector_atomics = false;     // One instruction adds four floats to global memory.
   bool has_cooperative_launch = true;  // Whether a kernel's blocks may wait for all the others.
   std::int64_t band_bytes = 1 << 30;   // The most that a band of logits should take.
 

@@ -15,6 +15,14 @@ __device__ __forceinline__ void scatter_sum(T* element, T value) {
     atomicAdd(element, value);
 }
 
+// To four neighbours on a 16-byte boundary.
+__device__ __forceinline__ void scatter_sum(float* elements, const float (&values)[4]) {
+  if (values[0] == 0 && values[1] == 0 && values[2] == 0 && values[3] == 0) return;
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(elements)),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
 template <class T>
 __device__ __forceinline__ void scatter_max(T* element, T value) {
   atomicMax(element, value);

@@ -105,6 +105,19 @@ bool is_aligned(const Expr& e, int unit, Facts& facts) {
   return facts.holds(all_multiples);
 }
 
+bool adds_vectors(const Segment& segment, const Store& store, Facts& facts) {
+  const int last = segment.all().last();
+  if (store.scatters != Scattering::Sum || store.dtype != DType::Float32 || store.condition != 1 ||
+      last < 0 || stride_of(store.offset, Role::Axis, last) != 1)
+    return false;
+  bool shares_indices = true;
+  for_each_variable(store.offset, [&](const Variable& v) {
+    if (v.role == Role::Datum) shares_indices &= !segment[static_cast<TermId>(v.id)].axes.contains(last);
+  });
+  return shares_indices && facts.is_multiple(segment.extents[last], atomic_lanes) &&
+         is_aligned(at_start_of(Axes::only(last), store.offset), atomic_lanes, facts);
+}
+
 Expr bytes_stored(const Segment& segment) {
   Expr bytes;
   for (const Store& store : segment.stores) bytes += segment.points(store.domain) * size_of(store.dtype);

@@ -52,6 +52,10 @@ std::vector<Access> stageable_accesses(const Segment& segment, const Facts& fact
 // Whether `e` is a multiple of `unit` for all values of its variables.
 bool is_aligned(const Expr& e, int unit, Facts& facts);
 
+// Whether a scatter adds floats to rows, in aligned groups of `atomic_lanes` that share their indices.
+constexpr int atomic_lanes = 4;
+bool adds_vectors(const Segment& segment, const Store& store, Facts& facts);
+
 Expr bytes_stored(const Segment& segment);
 
 // Each tensor once.

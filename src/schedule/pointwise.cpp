@@ -47,6 +47,14 @@ int width_for_windows(const Segment& segment, int width, Facts& facts) {
   return width;
 }
 
+int width_for(const Segment& segment, const Target& target) {
+  if (!segment.scatters())
+    return width_for_windows(segment, vector_width(segment, target.facts), target.facts);
+  const bool has_vectors = target.device.has_vector_atomics && segment.stores.size() == 1 &&
+                           adds_vectors(segment, segment.stores.front(), target.facts);
+  return has_vectors ? atomic_lanes : 1;
+}
+
 KernelSource lower(const Segment& segment, const Target& target, const PointwisePlan& plan,
                    std::vector<Buffer>& buffers) {
   Emitter emitter(segment, target, buffers, plan.threads, plan.width);
@@ -91,9 +99,7 @@ Verdict schedule_pointwise(const SharedSegment& segment, const Target& target) {
   const bool has_neighbours =
       last >= 0 && std::abs(step_along(anchor, last, target.facts)) == 1 &&
       target.facts.at_least(segment->points(contiguous_run(*segment, anchor, segment->all())), 4);
-  const int width = has_neighbours && !segment->scatters()
-                        ? width_for_windows(*segment, vector_width(*segment, target.facts), target.facts)
-                        : 1;
+  const int width = has_neighbours ? width_for(*segment, target) : 1;
 
   // Small tensors are spread over many threads. In large ones, each thread needs some bytes in flight.
   const bool is_large =

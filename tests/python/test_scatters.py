@@ -34,6 +34,19 @@ def test_sums_with_colliding_indices(new, dtype):
     check(fn, new.whole(7, 9, dtype=dtype), *indices, new.whole(20, 9, dtype=dtype), exact=True)
 
 
+def add_rows(x, sources, targets):
+    x.index_add_(0, targets, x[sources].relu())
+
+
+@pytest.mark.parametrize(("width", "offset", "is_wide"), [(12, 0, True), (12, 1, False), (10, 0, False)])
+def test_aligned_rows_are_added_as_vectors_where_the_device_can(new, width, offset, is_wide):
+    args = new.whole(7, width, offset=offset).sub_(5), new.integers(0, 7, 50), new.integers(0, 7, 50)
+    check(add_rows, *args, exact=True)
+    for arch, has_vectors in (("sm_89", False), ("sm_90", is_wide)):
+        kernels = warpweld.explain(add_rows, *args, arch=arch).kernels
+        assert any("red.global.add.v4.f32" in kernel.ptx for kernel in kernels) == has_vectors
+
+
 def test_assignments_and_their_gradients(new):
     def fn(base, rows, values):
         spread = rows[None, :, None].expand(2, 3, 4)

@@ -5,6 +5,7 @@
 
 #include "base/overloaded.h"
 #include "kernel/device_names.h"
+#include "schedule/access.h"
 #include "schedule/emit/arithmetic.h"
 
 namespace warpweld {
@@ -180,6 +181,12 @@ void Evaluator::scatter(const Store& store, const Place& place) {
                             type_of(store.dtype))({element, (*this)[store.value]}));
 }
 
+bool Evaluator::scatters_vector(const Store& store, const Place& place) const {
+  return emitter_->target.device.has_vector_atomics && place.width() == atomic_lanes && !place.mask &&
+         place.lane_axes() == Axes::only(segment().all().last()) &&
+         adds_vectors(segment(), store, emitter_->facts);
+}
+
 void Evaluator::run_inside(const Place& place, const Work& work) {
   std::vector<TermId> roots = work.roots;
   for (const Store& store : work.stores) roots.push_back(stored_term(segment(), store));
@@ -192,7 +199,7 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
     conditions.push_back(at(place, store.condition));
     for (const int axis : (segment().all() - store.domain).list())
       conditions.back() *= at_most(place.coordinates[axis], 0);
-    if (store.scatters) {
+    if (store.scatters && !scatters_vector(store, place)) {
       locations.push_back({emitter_->pointer(store.buffer)});  // Each lane has its own.
       continue;
     }
@@ -226,6 +233,11 @@ void Evaluator::run_inside(const Place& place, const Work& work) {
 
   for (const auto& [k, values] : packed) {
     const Location& location = locations[k];
+    if (const std::optional<Scattering> scatters = work.stores[k].scatters) {
+      const Value first = infix(location.base, "+", b().integer(location.first));
+      b().evaluate(b().function(atomic_for(*scatters))({first, values}));
+      continue;
+    }
     const Value store = emitter_->spares_l2 ? b().function(cuh::store, "true") : b().function(cuh::store);
     b().evaluate(store({location.base, b().integer(location.first),
                         b().function(cuh::pack, type_of(work.stores[k].dtype))({values}),

@@ -98,6 +98,7 @@ class Evaluator {
   Value index_value(const Term& term, const Expr& value);
   void store_element(const Store& store, const Location& location, const Value& value);
   void scatter(const Store& store, const Place& place);
+  bool scatters_vector(const Store& store, const Place& place) const;
   void run_inside(const Place& place, const Work& work);
 
   Emitter* emitter_;
