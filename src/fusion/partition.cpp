@@ -1,8 +1,10 @@
 #include "fusion/partition.h"
 
 #include "base/compiler_fault.h"
+#include "base/text.h"
 #include "fusion/bands.h"
 #include "fusion/batches.h"
+#include "fusion/print.h"
 #include "fusion/prologues.h"
 #include "fusion/reuse.h"
 #include "fusion/tasks.h"
@@ -85,15 +87,36 @@ std::vector<std::vector<FusedStep>> steps_for(std::vector<std::vector<Task>>& ba
   return steps;
 }
 
+void dump_kernels_when_lowered(Partition& partition, const Dump& dump) {
+  for (std::size_t position = 0; position < partition.steps.size(); ++position) {
+    auto* step = std::get_if<FusedStep>(&partition.steps[position]);
+    for (std::size_t rank = 0; step != nullptr && rank < step->schedule.plans.size(); ++rank) {
+      auto& lower = step->schedule.plans[rank].lower;
+      lower = [lower, dump,
+               name = concat("step_", position, "_plan_", rank, ".cu")](std::vector<Buffer>& buffers) {
+        std::vector<KernelSource> kernels = lower(buffers);
+        for (const KernelSource& kernel : kernels) {
+          if (!kernel.library) dump.write(name, [&] { return kernel.source; });
+        }
+        return kernels;
+      };
+    }
+  }
+}
+
 }  // namespace
 
-Partition partition(const Graph& graph, const Target& target) {
+Partition partition(const Graph& graph, const Target& target, const Dump& dump) {
   const std::optional<Graph> banded = in_bands(graph, target);
+  if (banded) dump.write("bands.txt", [&] { return to_string(*banded); });
   Tasks tasks = make_tasks(banded ? *banded : graph, target);
+  dump.write("segments.txt", [&] { return to_string(tasks.buffers, tasks.list); });
   Partition result{tasks.buffers, {}, tasks.outputs};
   std::vector<Task> fused = fuse(std::move(tasks), target);
+  dump.write("fuse.txt", [&] { return to_string(result.buffers, fused); });
   reuse_buffers(fused, result.buffers, result.outputs, target);
   mark_constant_inputs(fused, result.buffers);
+  dump.write("reuse_buffers.txt", [&] { return to_string(result.buffers, fused); });
   std::vector<std::vector<Task>> batches = batch(std::move(fused), result.buffers, target.facts);
   std::vector<std::vector<FusedStep>> steps = steps_for(batches, result, target);
   for (std::size_t i = 0; i < batches.size(); ++i) {
@@ -106,6 +129,8 @@ Partition partition(const Graph& graph, const Target& target) {
       result.steps.emplace_back(std::move(step));
     }
   }
+  dump.write("plans.txt", [&] { return to_string(result); });
+  if (dump) dump_kernels_when_lowered(result, dump);
   return result;
 }
 

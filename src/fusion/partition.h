@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/device.h"
+#include "base/dump.h"
 #include "base/facts.h"
 #include "graph/graph.h"
 #include "schedule/buffer.h"
@@ -46,6 +47,6 @@ inline int phase_symbol(const Graph& graph, int input_position) {
 }
 
 // `graph` has been through `optimize`. The result is right wherever the guards in `target.facts` hold.
-Partition partition(const Graph& graph, const Target& target);
+Partition partition(const Graph& graph, const Target& target, const Dump& dump = {});
 
 }  // namespace warpweld

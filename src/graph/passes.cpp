@@ -30,9 +30,11 @@ constexpr Pass passes[] = {
 
 }  // namespace
 
-Graph optimize(Graph graph) {
+Graph optimize(Graph graph, const Dump& dump) {
+  dump.write("input.txt", [&] { return to_string(graph); });
   for (const Pass& pass : passes) {
     graph = pass.run(graph);
+    dump.write(concat(pass.name, ".txt"), [&] { return to_string(graph); });
     if (const auto flaw = verify(graph)) throw InternalError(concat(pass.name, " broke the graph: ", *flaw));
   }
   return graph;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "base/dump.h"
 #include "graph/graph.h"
 
 namespace warpweld {
@@ -16,6 +17,6 @@ std::optional<std::string> verify(const Graph& graph);
 std::optional<std::string> verify(const Graph& graph, NodeId id);
 
 // Runs all the passes.
-Graph optimize(Graph graph);
+Graph optimize(Graph graph, const Dump& dump = {});
 
 }  // namespace warpweld

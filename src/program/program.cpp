@@ -34,7 +34,8 @@ struct Program::State {
   State(Runtime& runtime, Graph given, ProgramOptions options, std::span<const std::size_t> also_written)
       : runtime(runtime),
         options(std::move(options)),
-        graph(optimize(checked(std::move(given)))),
+        dump(runtime.settings().dump_directory, "graph"),
+        graph(optimize(checked(std::move(given)), dump)),
         contract(graph, also_written),
         may_cooperate(this->options.cooperative.value_or(true)) {}
 
@@ -86,7 +87,7 @@ struct Program::State {
       Facts facts(hints);
       Device planned = device;
       const Target target = {planned, facts, options.force_wide_offsets, matmul, options.autotune};
-      Partition steps = partition(graph, target);
+      Partition steps = partition(graph, target, dump);
       facts.move_to(key);
       planned = usable_part(device);
       const auto variant = std::make_shared<Variant>(
@@ -154,6 +155,7 @@ struct Program::State {
 
   Runtime& runtime;
   const ProgramOptions options;
+  const Dump dump;
   const Graph graph;
   const InputContract contract;
   CallCache cache{most_bindings};

@@ -76,6 +76,7 @@ Settings settings_from_environment() {
           .cache_directory = cache_directory(),
           .jobs = jobs(),
           .unoptimised_emulation = environment("WARPWELD_UNOPTIMISED") == "1",
+          .dump_directory = environment("WARPWELD_DUMP"),
           .log = log.empty() || log == "0" ? MessageHandler() : print_line};
 }
 

@@ -20,6 +20,8 @@ struct Settings {
   // Kernels for the emulator are hardly optimised and not assembled, for searches over many small ones.
   bool unoptimised_emulation = false;
 
+  std::string dump_directory;  // If set, each compilation writes its stages there.
+
   MessageHandler log;  // Hears what is compiled and why, if set. Called from any thread; a fork waits for it.
 
   // Called between the kernels of a batch, on the thread that asked for them. It may throw to end the batch.
