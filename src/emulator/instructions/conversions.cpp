@@ -121,33 +121,6 @@ Slot to_float(Decoder& decoder, Type to, Type from) {
   return to.paired ? pack_halves(decoder, convert(2), first) : first;
 }
 
-// An 8-bit float. A magnitude above `largest` is a NaN, or in e5m2 the first of them an infinity.
-struct Float8 {
-  int fraction_bits, bias;
-  u32 largest;
-  bool has_infinity;
-
-  float decode(u32 code) const {
-    const u32 magnitude = code & 0x7f, one = 1U << fraction_bits;
-    const int exponent = static_cast<int>(magnitude / one);
-    float value = std::ldexp(static_cast<float>(magnitude % one + (exponent > 0 ? one : 0)),
-                             std::max(exponent, 1) - bias - fraction_bits);
-    if (magnitude > largest) value = has_infinity && magnitude == largest + 1 ? INFINITY : NAN;
-    return (code & 0x80) != 0 ? -value : value;
-  }
-
-  // To nearest, ties to even, and saturating.
-  u32 encode(float x) const {
-    if (std::isnan(x)) return 0x7f;
-    const float magnitude = std::min(std::abs(x), decode(largest));
-    const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
-    const auto steps = static_cast<u32>(std::nearbyint(std::ldexp(magnitude, fraction_bits - exponent)));
-    return (std::signbit(x) ? 0x80 : 0) + (static_cast<u32>(exponent + bias - 1) << fraction_bits) + steps;
-  }
-};
-
-constexpr Float8 float8_formats[] = {{3, 7, 0x7e, false}, {2, 15, 0x7b, true}};
-
 // A pair of 8-bit floats is made of two float32s, and makes two float16s.
 void convert_float8_pair(Decoder& decoder, u16 format) {
   constexpr Type b16{Type::Bits, 16};

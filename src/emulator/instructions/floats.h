@@ -1,6 +1,7 @@
 // The formats and rounding of floats, for the instructions that compute with them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -40,6 +41,33 @@ inline u32 to_f16(float x) {
   const u32 magnitude = bits < 113U << 23 ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
   return std::isnan(x) ? 0x7fff : magnitude | (std::bit_cast<u32>(x) >> 16 & 0x8000);
 }
+
+// An 8-bit float. A magnitude above `largest` is a NaN, or in e5m2 the first of them an infinity.
+struct Float8 {
+  int fraction_bits, bias;
+  u32 largest;
+  bool has_infinity;
+
+  float decode(u32 code) const {
+    const u32 magnitude = code & 0x7f, one = 1U << fraction_bits;
+    const int exponent = static_cast<int>(magnitude / one);
+    float value = std::ldexp(static_cast<float>(magnitude % one + (exponent > 0 ? one : 0)),
+                             std::max(exponent, 1) - bias - fraction_bits);
+    if (magnitude > largest) value = has_infinity && magnitude == largest + 1 ? INFINITY : NAN;
+    return (code & 0x80) != 0 ? -value : value;
+  }
+
+  // To nearest, ties to even, and saturating.
+  u32 encode(float x) const {
+    if (std::isnan(x)) return 0x7f;
+    const float magnitude = std::min(std::abs(x), decode(largest));
+    const int exponent = std::max(std::ilogb(magnitude), 1 - bias);
+    const auto steps = static_cast<u32>(std::nearbyint(std::ldexp(magnitude, fraction_bits - exponent)));
+    return (std::signbit(x) ? 0x80 : 0) + (static_cast<u32>(exponent + bias - 1) << fraction_bits) + steps;
+  }
+};
+
+inline constexpr Float8 float8_formats[] = {{3, 7, 0x7e, false}, {2, 15, 0x7b, true}};  // e4m3 and e5m2.
 
 // Rounds `nearest + error` towards the neighbour whose last bit is 1, so that a later rounding to 16 bits
 // is as if it were the only one.

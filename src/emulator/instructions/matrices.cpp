@@ -1,4 +1,4 @@
-// The matrix units, for 16-bit floats and TF32 that are summed in float32, and for int8.
+// The matrix units, for 16-bit floats, TF32 and FP8 that are summed in float32, and for int8.
 //
 // A wgmma gives its result at once, since ptxas keeps its registers from being used early. Its reads of
 // shared memory last until it is waited for.
@@ -167,6 +167,23 @@ u32 add_int8_products(u32 sum, u32 a, u32 b) {
   return sum;
 }
 
+// `A` and `B` are places in `float8_formats`.
+template <int A, int B>
+u32 add_float8_products(u32 sum, u32 a, u32 b) {
+  static const auto values = [] {
+    std::array<std::array<float, 256>, 2> table{};
+    for (u32 code = 0; code < 256; ++code) {
+      table[0][code] = float8_formats[A].decode(code);
+      table[1][code] = float8_formats[B].decode(code);
+    }
+    return table;
+  }();
+  auto total = from_word<float>(sum);
+  for (int shift = 0; shift < 32; shift += 8)
+    total += values[0][a >> shift & 0xff] * values[1][b >> shift & 0xff];
+  return to_word(canonical(total));
+}
+
 // With the operands of run_mma. Four lanes hold 16 bytes of a row of a, or of a column of b.
 template <u32 (*AddProducts)(u32, u32, u32)>
 void run_mma_by_words(Warp& warp, const Instruction& instruction) {
@@ -201,6 +218,13 @@ void add_sources(Decoder& decoder, Instruction& instruction, std::size_t index, 
     instruction.operands.push_back(decoder.source(operand, b32));
 }
 
+// The next of an instruction's two, as a place in `float8_formats`.
+int take_float8_format(Decoder& decoder) {
+  const std::optional<std::string_view> fields = decoder.take_prefixed("e");
+  if (fields != "4m3" && fields != "5m2") decoder.reject("it does not know products of these types");
+  return fields == "4m3" ? 0 : 1;
+}
+
 // Its `mode` is the number of registers of b.
 Instruction take_product(Decoder& decoder) {
   const auto takes_all = [&](std::initializer_list<std::string_view> modifiers) {
@@ -210,6 +234,13 @@ Instruction take_product(Decoder& decoder) {
     return {.run = run_mma_by_words<add_tf32_product>, .mode = 2};
   if (takes_all({"s8", "s8", "m16n8k32", "s32", "s32"}))
     return {.run = run_mma_by_words<add_int8_products>, .mode = 2};
+  if (takes_all({"m16n8k32", "f32", "f32"})) {
+    static constexpr decltype(Instruction::run) handlers[2][2] = {
+        {run_mma_by_words<add_float8_products<0, 0>>, run_mma_by_words<add_float8_products<0, 1>>},
+        {run_mma_by_words<add_float8_products<1, 0>>, run_mma_by_words<add_float8_products<1, 1>>}};
+    const int left = take_float8_format(decoder), right = take_float8_format(decoder);
+    return {.run = handlers[left][right], .mode = 2};
+  }
   const u16 right_registers = decoder.take_one({"m16n8k8", "m16n8k16"}) + 1;
   const Type element = take_matrix_types(decoder);
   if (decoder.take_type() != f32) decoder.reject_form();
