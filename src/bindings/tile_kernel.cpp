@@ -107,9 +107,9 @@ class Arguments {
 
 class PythonHost final : public TileHost {
  public:
-  PythonHost(const PyTorch& pytorch, const Callbacks& callbacks, Library library, std::size_t outputs)
-      : pytorch_(pytorch), callbacks_(callbacks), library_(library) {
-    if (outputs > 1) result_ = nb::list();
+  PythonHost(const PyTorch& pytorch, const Callbacks& callbacks, Library library, std::size_t results)
+      : pytorch_(pytorch), callbacks_(callbacks), library_(library), results_to_come_(results) {
+    if (results > 1) result_ = nb::list();
   }
 
   bool enter(int ordinal) override {
@@ -145,6 +145,8 @@ class PythonHost final : public TileHost {
 
  private:
   void add_result(const nb::object& output) {
+    if (results_to_come_ == 0) return workspaces_.push_back(output);
+    --results_to_come_;
     if (result_.is_none()) {
       result_ = output;
     } else {
@@ -155,15 +157,18 @@ class PythonHost final : public TileHost {
   const PyTorch& pytorch_;
   const Callbacks& callbacks_;
   Library library_;
+  std::size_t results_to_come_;
+  std::vector<nb::object> workspaces_;
   int ordinal_ = cpu_ordinal;
   nb::object result_ = nb::none();
 };
 
 class TileKernel {
  public:
-  // `is_tensor` has an entry for each argument of a call.
+  // A call returns the first `results` of the outputs; the others are workspaces. `is_tensor` has an entry
+  // for each argument of a call.
   TileKernel(Runtime& runtime, const PyTorch& pytorch, const Callbacks& callbacks, TileDefinition definition,
-             std::vector<std::size_t> outputs, std::vector<bool> is_tensor, bool debug,
+             std::vector<std::size_t> outputs, std::size_t results, std::vector<bool> is_tensor, bool debug,
              const std::optional<std::string>& emulated)
       : runtime_(runtime),
         pytorch_(pytorch),
@@ -171,6 +176,7 @@ class TileKernel {
         program_(
             runtime, TileContract(std::move(definition), std::move(outputs)),
             {.debug = debug, .device = emulated ? std::optional(device_named(*emulated)) : std::nullopt}),
+        results_(results),
         is_tensor_(std::move(is_tensor)),
         flavor_(debug ? Flavor::Debug : Flavor::Release) {}
 
@@ -191,7 +197,7 @@ class TileKernel {
     read(given, arguments);
     TileCall call = arguments.call();
     if (!arguments.has_tensors()) call.ordinal = nb::cast<int>(callbacks_.default_place());
-    PythonHost host(pytorch_, callbacks_, library, program_.contract().outputs().size());
+    PythonHost host(pytorch_, callbacks_, library, results_);
     program_.run(call, host);
     mark_written(given);
     return host.result();
@@ -206,11 +212,12 @@ class TileKernel {
 
   std::vector<const Binary*> binaries(const std::optional<nb::tuple>& given, nb::handle place) const {
     const Device device = device_at(runtime_, place);
-    std::vector<CompileRequest> requests;
-    for (const KernelSource& kernel : lower(given, device))
-      requests.push_back(request_for(kernel, device, flavor_));
+    const std::vector<KernelSource> kernels = lower(given, device);
     const nb::gil_scoped_release unlocked;
-    return runtime_.compile(requests);
+    std::vector<const Binary*> compiled;
+    for (const tile::Function& function : program_.contract().definition().kernels)
+      compiled.push_back(&compile_tile_kernel(runtime_, function, kernels[compiled.size()], device, flavor_));
+    return compiled;
   }
 
  private:
@@ -253,6 +260,7 @@ class TileKernel {
   const PyTorch& pytorch_;
   const Callbacks& callbacks_;
   TileProgram program_;
+  std::size_t results_;
   std::vector<bool> is_tensor_;
   Flavor flavor_;
 };
@@ -304,7 +312,7 @@ void bind_tile_kernel(nb::module_& module) {
 
   nb::class_<TileKernel>(tile, "TileKernel")
       .def(nb::init<Runtime&, const PyTorch&, const Callbacks&, TileDefinition, std::vector<std::size_t>,
-                    std::vector<bool>, bool, const std::optional<std::string>&>(),
+                    std::size_t, std::vector<bool>, bool, const std::optional<std::string>&>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("try_run", &TileKernel::try_run)
       .def(

@@ -11,6 +11,8 @@
 
 #include "bindings/bindings.h"
 #include "program/tile_contract.h"
+#include "tile/crews.h"
+#include "tile/regions.h"
 #include "tile/terms.h"
 #include "tile/verify.h"
 
@@ -59,6 +61,10 @@ void bind_enumerations(nb::module_& module) {
       .value("xor", tile::Lane::Xor)
       .value("down", tile::Lane::Down)
       .value("up", tile::Lane::Up);
+  nb::enum_<tile::Callee>(module, "Callee")
+      .value("pure", tile::Callee::Pure)
+      .value("impure", tile::Callee::Impure)
+      .value("collective", tile::Callee::Collective);
   nb::enum_<Aliasing>(module, "Aliasing")
       .value("checked", Aliasing::Checked)
       .value("expected", Aliasing::Expected)
@@ -67,6 +73,7 @@ void bind_enumerations(nb::module_& module) {
 
 void bind_terms(nb::module_& module) {
   module.def("symbol", symbol, nb::arg(), nb::arg().none());
+  module.def("promoted", tile::promoted);
   nb::class_<tile::TermNode>(module, "Term")
       .def_ro("dtype", &tile::TermNode::dtype)
       .def("as_expr", [](const Term& term) { return tile::as_expr(term); })
@@ -110,13 +117,21 @@ void bind_statements(nb::module_& module) {
   define<Fill, Region, Term>(type, "fill");
   define<Reduce, Combiner, Region, Region, int, bool, bool>(type, "reduce");
   define<CumulativeSum, Region, Region, int, bool>(type, "cumulative_sum");
-  define<Gemm, Region, Region, Region, bool, bool, tile::WarpPolicy>(type, "gemm");
-  define<Gemm, Region, Region, Region, bool, bool, tile::WarpPolicy, Term>(type, "gemm");
+  define<Gemm, Region, Region, Region, bool, bool, tile::WarpPolicy, Term, bool>(type, "gemm");
   define<Print, std::string>(type, "print");
   define<Print, std::string, Term>(type, "print");
   define<Print, std::string, BufferId>(type, "print");
   define<Assert, Term, std::string>(type, "check");
   define<Synchronize>(type, "synchronize");
+  using Arguments = decltype(Call::arguments);
+  define<Call, std::string, tile::Callee, Arguments>(type, "call");
+  define<Call, std::string, tile::Callee, Arguments, VariableId>(type, "call");
+  define<Arrive, Term>(type, "arrive");
+  define<Wait, Term, Term>(type, "wait");
+  type.def_static("start_copy", [](Location location, Region source, Region destination, Term barrier) {
+    return tile::Statement{StartCopy{{std::move(source), std::move(destination)}, std::move(barrier)},
+                           std::move(location)};
+  });
 }
 
 void bind_declarations(nb::module_& module) {
@@ -128,16 +143,24 @@ void bind_declarations(nb::module_& module) {
       .def_ro("line", &Location::line)
       .def_ro("text", &Location::text);
   nb::class_<tile::Buffer>(module, "TileBuffer")
-      .def(nb::init<Text, tile::Scope, DType, Sizes, Sizes, Expr, Location>());
+      .def(nb::init<Text, tile::Scope, DType, Sizes, Sizes, Expr, Location, bool>())
+      .def(nb::init<Text, tile::Scope, DType, Sizes, Sizes, Expr, Location, bool, BufferId>());
   nb::class_<tile::Variable>(module, "TileVariable").def(nb::init<Text, DType>());
-  nb::class_<tile::Slice>(module, "Slice").def(nb::init<Term>()).def(nb::init<Term, Term>());
+  nb::class_<tile::Slice>(module, "Slice")
+      .def(nb::init<Term>())
+      .def(nb::init<Term, Term>())
+      .def_prop_ro("extent", tile::extent_of);
+  nb::class_<tile::Pointer>(module, "Pointer").def(nb::init<BufferId, Terms, bool>());
+  nb::class_<tile::Rules>(module, "Rules").def(nb::init<bool, bool, bool>());
   nb::class_<Region>(module, "Region").def(nb::init<BufferId, std::vector<tile::Slice>>());
   nb::class_<tile::BlockOrder>(module, "BlockOrder").def(nb::init<int, bool>());
   nb::class_<tile::Arrangement>(module, "Arrangement")
       .def(nb::init<BufferId, std::vector<VariableId>, Terms>());
   nb::class_<tile::Function>(module, "TileFunction")
       .def(nb::init<Text, Location, std::vector<tile::Buffer>, std::vector<tile::Variable>, Terms,
-                    std::array<int, 3>, tile::BlockOrder, Block, int, std::vector<tile::Arrangement>>());
+                    std::array<int, 3>, tile::BlockOrder, Block, int, std::vector<tile::Arrangement>,
+                    tile::Rules, Text, std::vector<int>, bool>())
+      .def("with_crews", tile::with_crews);
 
   nb::class_<TileTensor>(module, "TileTensor").def(nb::init<tile::Buffer, Text, Aliasing>());
   nb::class_<TileScalar>(module, "TileScalar")

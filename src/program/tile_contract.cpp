@@ -6,6 +6,7 @@
 
 #include "base/device.h"
 #include "base/text.h"
+#include "base/wrapping.h"
 #include "tile/walk.h"
 
 namespace warpweld {
@@ -24,13 +25,7 @@ std::size_t phase_symbol_of(const tile::Buffer& buffer) {
 }
 
 bool holds_integer(DType dtype, std::int64_t value) {
-  switch (dtype) {
-    case DType::UInt8: return std::in_range<std::uint8_t>(value);
-    case DType::Int8: return std::in_range<std::int8_t>(value);
-    case DType::Int16: return std::in_range<std::int16_t>(value);
-    case DType::Int32: return std::in_range<std::int32_t>(value);
-    default: return true;
-  }
+  return dtype == DType::Bool || wrapped(value, dtype) == value;
 }
 
 bool is_same_view(const TensorView& a, const TensorView& b) {

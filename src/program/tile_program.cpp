@@ -1,6 +1,7 @@
 #include "program/tile_program.h"
 
 #include <atomic>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -11,6 +12,7 @@
 #include "runtime/overlap.h"
 #include "tile/emit/origins.h"
 #include "tile/lower.h"
+#include "tile/walk.h"
 
 namespace warpweld {
 namespace {
@@ -60,6 +62,17 @@ Buffer input_buffer(const tile::Buffer& tensor, std::size_t position) {
           .position = static_cast<int>(position)};
 }
 
+// NVRTC's errors, without the names of generated files and without the numbered source that follows them.
+std::string diagnostics_in(const std::string& report) {
+  std::istringstream lines(report);
+  std::string errors;
+  for (std::string line; std::getline(lines, line) && !line.starts_with("1\t");) {
+    if (const std::size_t start = line.find("): "); start != std::string::npos)
+      errors += "\n  " + line.substr(start + 3);
+  }
+  return errors;
+}
+
 const std::vector<CompiledKernel>& kernels_of(const Variant& variant) {
   return std::get<CompiledStep>(variant.steps.front()).candidates.front().kernels;
 }
@@ -70,9 +83,17 @@ const bound::Plan& plan_of(const Binding& binding) {
 
 }  // namespace
 
-CompileRequest request_for(const KernelSource& kernel, const Device& device, Flavor flavor) {
-  return {kernel.name, flavor == Flavor::Release ? kernel.source : tile::with_users_lines(kernel.source),
-          device.architecture, flavor};
+const Binary& compile_tile_kernel(Runtime& runtime, const tile::Function& function,
+                                  const KernelSource& kernel, const Device& device, Flavor flavor) {
+  try {
+    return runtime.compile(CompileRequest{
+        kernel.name, flavor == Flavor::Release ? kernel.source : tile::with_users_lines(kernel.source),
+        device.architecture, flavor});
+  } catch (const InternalError& error) {
+    if (function.prelude.empty() && !tile::contains<tile::statement::Call>(function.body)) throw;
+    tile::fail(function.location,
+               "the C++ that this kernel calls does not compile:" + diagnostics_in(error.what()));
+  }
 }
 
 struct TileProgram::State {
@@ -83,7 +104,8 @@ struct TileProgram::State {
     std::vector<KernelSource> sources;
     for (const tile::Function& kernel : definition.kernels) {
       is_restrict.resize(kernel.buffers.size());
-      sources.push_back(tile::lower(kernel, device, facts, is_restrict));
+      const Dump dump(runtime.settings().dump_directory, kernel.name);
+      sources.push_back(tile::lower(kernel, device, facts, is_restrict, dump));
     }
     return sources;
   }
@@ -93,8 +115,8 @@ struct TileProgram::State {
     Facts facts(symbols);
     CompiledPlan plan = {.scheduler = "tile"};
     for (KernelSource& source : lower(options.device.value_or(executor.device()), facts, is_restrict)) {
-      const Binary& binary =
-          runtime.compile(request_for(source, executor.device(), executor.flavor(options.debug)));
+      const Binary& binary = compile_tile_kernel(runtime, definition.kernels[plan.kernels.size()], source,
+                                                 executor.device(), executor.flavor(options.debug));
       plan.kernels.push_back({std::move(source), &binary, &executor.load(binary)});
     }
     Variant variant = {.executor = executor,

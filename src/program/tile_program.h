@@ -35,8 +35,9 @@ struct TileCall {
   std::span<const Scalar> scalars;  // An integer parameter's is an integer.
 };
 
-// Where there is line information, it names the user's lines.
-CompileRequest request_for(const KernelSource& kernel, const Device& device, Flavor flavor);
+// Where there is line information, it names the user's lines. A fault in the user's own C++ is a UserError.
+const Binary& compile_tile_kernel(Runtime& runtime, const tile::Function& function,
+                                  const KernelSource& kernel, const Device& device, Flavor flavor);
 
 class TileProgram {
  public:

@@ -1,18 +1,37 @@
 #include "tile/divergence.h"
 
 #include <algorithm>
+#include <map>
 
 namespace warpweld::tile {
 
 using namespace statement;
 
 Divergence::Divergence(const Function& function) : function_(function) {
+  if (function.is_specialised) find_partly_written_locals();
   const auto count_varying = [&] { return variables_.size() + locals_.size(); };
   std::size_t before = 0;
   do {
     before = count_varying();
     spread(function.body, false);
   } while (count_varying() != before);
+}
+
+// What one crew has written, threads outside it lack.
+void Divergence::find_partly_written_locals() {
+  std::map<BufferId, std::set<Crew>> writers, users;
+  for_each_statement(function_.body, function_.whole_block(), [&](const Statement& statement, Crew crew) {
+    for (const Access& access : own_accesses(statement)) {
+      if (function_[access.buffer].scope == Scope::Local)
+        (access.writes() ? writers : users)[access.buffer].insert(crew);
+    }
+  });
+  for (const auto& [local, crews] : writers) {
+    for (const Crew& writer : crews) {
+      const auto straddles = [&](const Crew& user) { return writer.meets(user) && !writer.covers(user); };
+      if (std::ranges::any_of(users[local], straddles)) locals_.insert(local);
+    }
+  }
 }
 
 void Divergence::spread(const Block& block, bool is_split) {
@@ -36,6 +55,11 @@ bool Divergence::varies(const Term& term) const {
 }
 
 bool Divergence::varies(const Statement& statement) const {
+  if (is<Atomic>(statement) && function_.rules.repeats_atomics) return true;
+  if (const auto* call = as<Call>(statement)) {
+    const auto is_own = [&](const Pointer& pointer) { return locals_.contains(pointer.buffer); };
+    if (call->kind != Callee::Pure || std::ranges::any_of(pointers_of(statement), is_own)) return true;
+  }
   return std::ranges::any_of(terms_of(statement), [&](const Term& term) { return varies(term); });
 }
 

@@ -1,4 +1,4 @@
-// Which values may differ between the threads of a block, and which statements only some of them run.
+// Which values may differ between the threads of a crew, and which statements only some of them run.
 #pragma once
 
 #include <set>
@@ -12,7 +12,8 @@ class Divergence {
   explicit Divergence(const Function& function);
 
   bool varies(const Term& term) const;
-  bool varies(const Statement& statement) const;  // One of its own terms does.
+  bool varies(
+      const Statement& statement) const;  // One of its own terms does, or each thread acts for itself.
 
   // Whether threads may go different ways through the statement's blocks.
   bool splits(const Statement& statement) const;
@@ -23,6 +24,7 @@ class Divergence {
                bool is_split = false) const;
 
  private:
+  void find_partly_written_locals();
   void spread(const Block& block, bool is_split);
   bool jumps_apart(const Block& block) const;
 

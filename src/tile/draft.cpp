@@ -15,6 +15,8 @@ Shape Draft::shape(BufferId id) const {
 std::int64_t Draft::elements(BufferId id) const { return product(function[id].shape).constant_part(); }
 
 bool Draft::may_overlap(BufferId a, BufferId b) const {
+  a = function.owner_of(a);
+  b = function.owner_of(b);
   if (a == b) return true;
   if (function[a].scope == Scope::Global && function[b].scope == Scope::Global)
     return !is_restrict[index_of(a)] && !is_restrict[index_of(b)];
@@ -24,6 +26,12 @@ bool Draft::may_overlap(BufferId a, BufferId b) const {
 }
 
 bool Draft::may_change(BufferId id, Statements statements) const {
+  const auto lets_others_in = [&](const Statement& each) {
+    using namespace statement;
+    if (const auto* call = as<Call>(each)) return call->kind != Callee::Pure;  // It may be a fence.
+    return function.is_specialised && is<Arrive, Wait, Synchronize>(each);
+  };
+  if (in_memory(id) && !is_read_only(id) && any_statement(statements, lets_others_in)) return true;
   return std::ranges::any_of(accesses(statements), [&](const Access& access) {
     return access.writes() && may_overlap(id, access.buffer);
   });
@@ -69,7 +77,8 @@ BufferId Draft::add_buffer(std::string name, Scope scope, DType dtype, const Sha
                               .scope = scope,
                               .dtype = dtype,
                               .shape = {shape.begin(), shape.end()},
-                              .location = std::move(location)});
+                              .location = std::move(location),
+                              .is_declared = false});
   return static_cast<BufferId>(function.buffers.size() - 1);
 }
 

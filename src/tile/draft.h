@@ -15,13 +15,15 @@ namespace warpweld::tile {
 // Indices within it get 32 bits. It leaves room for the tiles that hang over a tensor's end.
 inline constexpr std::int64_t narrow_limit = (std::int64_t{1} << 31) - (1 << 24);
 
+inline constexpr std::int64_t mbarrier_bytes = 8;
+
 // The barriers and stages of some tiles that are copied asynchronously: see statement::Fetch.
 struct Ring {
   int stages = 1;
   bool is_bulk = true;       // Filled by the copy engine; or else by cp.async.
   bool is_released = false;  // A Fetch waits for the Release of the stage's last turn.
 
-  std::int64_t barrier_bytes() const { return is_bulk ? std::int64_t{16} * stages : 0; }  // Two a stage.
+  std::int64_t barrier_bytes() const { return is_bulk ? 2 * mbarrier_bytes * stages : 0; }
 };
 
 struct Draft {
@@ -37,10 +39,10 @@ struct Draft {
   std::map<BufferId, int> stages = {};      // Of the buffers that have several.
   std::map<BufferId, SharedLayout> shared = {};
   std::vector<Ring> rings = {};
-  std::int64_t barriers_start = 0;  // In shared memory, where those of the rings follow each other.
+  std::int64_t barriers_start = 0;  // In shared memory, where the function's own follow those of the rings.
 
   const Buffer& operator[](BufferId id) const { return function[id]; }
-  int threads() const { return function.threads[0] * function.threads[1] * function.threads[2]; }
+  int threads() const { return function.whole_block().count; }
   bool has_whole_warps() const { return threads() % warp_size == 0; }
   bool in_memory(BufferId id) const { return function[id].in_memory(); }
   Shape shape(BufferId id) const;  // Unless it is Global.
@@ -57,6 +59,7 @@ struct Draft {
   // The most elements, up to `most`, for which accesses along an axis from `point` on are aligned.
   int aligned_lanes(BufferId id, std::span<const Expr> point, int axis, int most) const;
 
+  // Scratch for the statement at `location`.
   BufferId add_buffer(std::string name, Scope scope, DType dtype, const Shape& shape, Location location);
   VariableId add_variable(std::string name, DType dtype = DType::Int32);
   Term read(VariableId id) const;

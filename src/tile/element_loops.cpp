@@ -43,7 +43,7 @@ void ElementLoops::for_each(const std::vector<Term>& extents, const Action& acti
   Parallel loop{.extents = extents};
   std::vector<Term> offsets;
   for (const Term& extent : extents) {
-    loop.counters.push_back(draft_.add_variable("i", std::max(extent->dtype, DType::Int32)));
+    loop.counters.push_back(draft_.add_variable("i", promoted(extent->dtype, DType::Int32)));
     offsets.push_back(draft_.read(loop.counters.back()));
   }
   loop.body = {{action(offsets), location_}};

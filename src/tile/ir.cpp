@@ -12,6 +12,11 @@ void fail(const Location& location, const std::string& message) {
                          location.text.empty() ? "" : "\n    ", location.text));
 }
 
+std::string describe(const Buffer& buffer) {
+  return buffer.is_declared ? concat("'", buffer.name, "'")
+                            : concat("the scratch for line ", buffer.location.line);
+}
+
 const Arrangement* Function::arrangement_of(BufferId id) const {
   const auto found = std::ranges::find(arrangements, id, &Arrangement::buffer);
   return found == arrangements.end() ? nullptr : &*found;

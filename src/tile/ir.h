@@ -41,15 +41,21 @@ struct Buffer {
   std::vector<Expr> strides = {};  // Global: in elements, of symbols, and not negative.
   Expr phase = 0;                  // Global: the address's remainder by 16, in bytes. A symbol.
   Location location = {};
+  bool is_declared = true;  // By the user. Any other is scratch for the line at `location`.
+
+  // Global: it is no argument itself, but this one's memory with another shape or dtype.
+  std::optional<BufferId> viewed = {};
 
   bool in_memory() const { return scope == Scope::Global || scope == Scope::Shared; }  // Not in registers.
 };
+
+std::string describe(const Buffer& buffer);  // For a message: "'x'", or "the scratch for line 12".
 
 enum class VariableId : std::uint32_t {};  // An index into Function::variables.
 constexpr std::size_t index_of(VariableId id) { return static_cast<std::size_t>(id); }
 using warpweld::index_of;
 
-// Bound once: by a loop, a Let or an Atomic. It is seen from there to the end of the enclosing block.
+// Bound once: by a loop, a Let, an Atomic or a Call. It is seen from there to the end of the enclosing block.
 struct Variable {
   std::string name;
   DType dtype = DType::Int32;
@@ -101,6 +107,32 @@ struct Region {
 enum class Combiner : std::uint8_t { Sum, Max, Min, AbsSum, AbsMax, And, Or, Xor };
 enum class LoopKind : std::uint8_t { Serial, Unrolled, Vectorized, Pipelined };
 enum class WarpPolicy : std::uint8_t { Square, FullRow, FullColumn };
+
+// Neighbouring threads that work on tiles together: the whole block, or some of its warpgroups.
+struct Crew {
+  int first = 0, count = 0;
+
+  bool covers(const Crew& other) const {
+    return first <= other.first && other.first + other.count <= first + count;
+  }
+  bool meets(const Crew& other) const {
+    return first < other.first + other.count && other.first < first + count;
+  }
+  auto operator<=>(const Crew&) const = default;
+};
+
+// The address of an element, which is not in a fragment. A callee may go on from there to any other.
+struct Pointer {
+  BufferId buffer;
+  std::vector<Term> indices;
+  bool is_written = true;
+};
+
+enum class Callee : std::uint8_t {
+  Pure,        // Its result follows from its arguments.
+  Impure,      // Each thread calls it for itself.
+  Collective,  // The lanes of a warp call it together.
+};
 
 struct Layout;
 struct Statement;
@@ -188,6 +220,7 @@ struct Gemm {
   bool transpose_a = false, transpose_b = false;
   WarpPolicy policy = WarpPolicy::Square;
   Term clear = {};  // If this is given and true, c = a @ b.
+  bool allows_tf32 = false;
 };
 
 struct Print {
@@ -205,9 +238,43 @@ struct Synchronize {
   bool publishes = false;  // Inferred: it also orders earlier accesses before the copy engine's and wgmma's.
 };
 
+// Of a C++ function. If one of its pointers lies outside a Global buffer, there is no call and the result is
+// zero. Narrow floats are passed and returned as float32.
+struct Call {
+  std::string function;
+  Callee kind = Callee::Impure;
+  std::vector<std::variant<Term, Pointer>> arguments = {};
+  std::optional<VariableId> result = {};
+};
+
+// These three work on one of Function::barriers, which are mbarriers. Each thread arrives or waits for
+// itself.
+struct Arrive {
+  Term barrier;
+  bool publishes = false;  // As for Synchronize.
+};
+
+struct Wait {
+  Term barrier;
+  Term parity;  // Of the phase that is to end.
+};
+
+// A copy from an argument to a shared tile, for which the barrier's current phase waits too.
+struct StartCopy {
+  Copy copy;
+  Term barrier;
+};
+
+// Only the crew runs the body. There, tiles and Synchronize are the crew's as they otherwise are the block's.
+// No barrier is inferred between crews that have no thread in common.
+struct Specialised {
+  Crew crew;
+  Block body;
+};
+
 // The rest are made by the compiler's passes alone.
 
-// Runs in the block's first thread.
+// Runs in the crew's first thread.
 struct Once {
   Block body;
 };
@@ -274,7 +341,8 @@ struct Statement {
                statement::Fill, statement::Reduce, statement::CumulativeSum, statement::Gemm,
                statement::Print, statement::Assert, statement::Synchronize, statement::Once,
                statement::Product, statement::AwaitProducts, statement::Fold, statement::Fetch,
-               statement::Await, statement::Release, statement::Send>
+               statement::Await, statement::Release, statement::Send, statement::Call, statement::Arrive,
+               statement::Wait, statement::StartCopy, statement::Specialised>
       action;
   Location location = {};
 };
@@ -292,6 +360,13 @@ struct Arrangement {
   std::vector<Term> place;        // Where it lies.
 };
 
+// Where `warpweld.tilelang` and `warpweld.tile` disagree on what a statement means.
+struct Rules {
+  bool wraps_negative_indices = false;  // An index that is sure to be negative counts from the end.
+  bool repeats_atomics = false;         // One that depends on no thread index still happens in each thread.
+  bool saturates_e5m2 = false;          // A cast gives the largest finite number in place of infinity.
+};
+
 // One kernel. The names in it are the user's text, and may be anything.
 struct Function {
   std::string name;
@@ -304,8 +379,14 @@ struct Function {
   Block body;
   int resident_blocks = 0;  // Unless 0, registers are limited so that a multiprocessor can hold this many.
   std::vector<Arrangement> arrangements = {};
+  Rules rules = {};
+  std::string prelude = {};        // C++ that defines what Calls call.
+  std::vector<int> barriers = {};  // How many arrivals end a phase of each.
+  bool is_specialised = false;     // By hand: see tile/crews.h.
   bool fast_math = false;  // Allows approximate exponentials and quotients, fused multiply-adds, and TF32.
 
+  Crew whole_block() const { return {0, threads[0] * threads[1] * threads[2]}; }
+  BufferId owner_of(BufferId id) const { return (*this)[id].viewed.value_or(id); }
   const Buffer& operator[](BufferId id) const { return buffers[index_of(id)]; }
   const Variable& operator[](VariableId id) const { return variables[index_of(id)]; }
   const Arrangement* arrangement_of(BufferId id) const;  // Null if it has none.

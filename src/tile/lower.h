@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/device.h"
+#include "base/dump.h"
 #include "base/facts.h"
 #include "kernel/signature.h"
 #include "tile/ir.h"
@@ -16,6 +17,6 @@ namespace warpweld::tile {
 //
 // The kernel's Pointers and TensorMaps name Global buffers. What the device cannot do is a UserError.
 KernelSource lower(const Function& function, const Device& device, Facts& facts,
-                   const std::vector<bool>& is_restrict);
+                   const std::vector<bool>& is_restrict, const Dump& dump = {});
 
 }  // namespace warpweld::tile

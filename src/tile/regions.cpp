@@ -8,15 +8,6 @@
 namespace warpweld::tile {
 namespace {
 
-Term extent_of(const Slice& slice) {
-  if (!slice.end) return integer(1);
-  std::vector<Term> unknowns;
-  const OtherTerms name_unknown = [&](const Term& term) { return datum_for(term, unknowns); };
-  const Term extent = tile::apply(ScalarOp::Sub, {slice.end, slice.begin});
-  const std::optional<Expr> known = as_expr(extent, name_unknown);
-  return known && on_host(*known) ? size(*known) : extent;
-}
-
 bool is_corner(const Region& region) {
   return std::ranges::none_of(region.slices, [](const Slice& slice) { return slice.end != nullptr; });
 }
@@ -39,6 +30,15 @@ Box box_like(const Region& corner, const Region& other) {
 }
 
 }  // namespace
+
+Term extent_of(const Slice& slice) {
+  if (!slice.end) return integer(1);
+  std::vector<Term> unknowns;
+  const OtherTerms name_unknown = [&](const Term& term) { return datum_for(term, unknowns); };
+  const Term extent = tile::apply(ScalarOp::Sub, {slice.end, slice.begin});
+  const std::optional<Expr> known = as_expr(extent, name_unknown);
+  return known && on_host(*known) ? size(*known) : extent;
+}
 
 std::vector<Term> Box::at(std::span<const Term> offsets) const {
   std::vector<Term> indices = corner;
@@ -100,8 +100,8 @@ std::string describe(const Function& function, const Box& box) {
   const auto show = [](const Term& extent) {
     return fixed_value(extent) ? concat(*fixed_value(extent)) : "?";
   };
-  return concat(box.extents.empty() ? "one element" : join(box.extents, " x ", show), " of '",
-                function[box.buffer].name, "'");
+  return concat(box.extents.empty() ? "one element" : join(box.extents, " x ", show), " of ",
+                describe(function[box.buffer]));
 }
 
 bool Match::agrees() const {

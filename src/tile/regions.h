@@ -19,6 +19,8 @@ struct Box {
   std::vector<std::int64_t> fixed_extents() const;
 };
 
+Term extent_of(const Slice& slice);  // A Constant, if it does not vary.
+
 // Without the axes of extent 1.
 Box box_of(const Region& region);
 

@@ -37,8 +37,16 @@ class RunFinder {
       for (const Term& term : terms_of(statement)) visit(term, context);
       if (const auto* store = as<Store>(statement)) visit(*store, context);
       if (const auto* atomic = as<Atomic>(statement)) reread_.push_back(atomic->buffer);
+      if (is<Call>(statement)) keep_in_order_with(statement);
       for (const Block* inner : blocks_of(statement))
         visit(*inner, {.is_conditional = true, .repeats = context.repeats || !is<If>(statement)});
+    }
+  }
+
+  void keep_in_order_with(const Statement& call) {
+    for (const Access& access : accesses(body_)) {
+      const bool is_passed = touches(alone(call), access.buffer) && !draft_.is_read_only(access.buffer);
+      if (is_passed || draft_.may_change(access.buffer, alone(call))) reread_.push_back(access.buffer);
     }
   }
 
@@ -155,7 +163,7 @@ Grain grain_of(const Draft& draft, Indices& indices, const Parallel& loop) {
   bool reaches_global = false;
   for (const Access& access : accesses(loop.body)) {
     const Buffer& buffer = draft[access.buffer];
-    if (!draft.in_memory(access.buffer) || buffer.shape.empty()) continue;
+    if (!draft.in_memory(access.buffer) || buffer.shape.empty() || access.indices == nullptr) continue;
     const Expr index = indices.of((*access.indices)[contiguous_axis(draft, buffer)]);
     for (std::size_t i = 0; i < traffic.size(); ++i) {
       const std::optional<Expr> stride = stride_of(index, Role::Axis, counter_axis(loop.counters[i]));

@@ -13,11 +13,15 @@ namespace {
 
 Term make(TermNode node) { return std::make_shared<const TermNode>(std::move(node)); }
 
-DType promoted(DType a, DType b) {
-  if (a == b) return a;
-  if (is_narrow_float(a) && is_narrow_float(b)) return DType::Float32;
-  if (std::min(a, b) == DType::UInt8 && std::max(a, b) == DType::Int8) return DType::Int16;
-  return std::max(a, b);
+DType signed_integer(int bytes) {
+  return bytes == 1 ? DType::Int8 : bytes == 2 ? DType::Int16 : bytes == 4 ? DType::Int32 : DType::Int64;
+}
+
+// Whether each value of an integer dtype is one of another.
+bool fits_in(DType from, DType to) {
+  if (from == DType::Bool || to == DType::Bool) return from == DType::Bool;
+  return is_unsigned(from) == is_unsigned(to) ? size_of(from) <= size_of(to)
+                                              : is_unsigned(from) && size_of(from) < size_of(to);
 }
 
 DType operand_dtype(const ScalarOpTraits& row, std::span<const Term> operands) {
@@ -26,6 +30,7 @@ DType operand_dtype(const ScalarOpTraits& row, std::span<const Term> operands) {
   if (row.signature == Signature::Bits && is_float(dtype))
     throw UserError(concat(row.name, " takes integers or booleans, not ", dtype, "."));
   if (row.signature == Signature::Float && !is_float(dtype)) return DType::Float32;
+  if (is_float8(dtype) && row.signature != Signature::Select) return DType::Float32;
   const bool counts = row.op == ScalarOp::Add || row.op == ScalarOp::Sub || row.op == ScalarOp::Neg;
   return counts && dtype == DType::Bool ? DType::Int32 : dtype;  // As Python's booleans do.
 }
@@ -87,6 +92,16 @@ std::optional<Expr> arithmetic(ScalarOp op, std::span<const Expr> x) {
 
 }  // namespace
 
+DType promoted(DType a, DType b) {
+  if (a == b) return a;
+  if (is_float8(a)) return promoted(DType::Float32, b);
+  if (is_float8(b)) return promoted(a, DType::Float32);
+  if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
+  if (is_float(a)) return size_of(a) == size_of(b) ? DType::Float32 : size_of(a) > size_of(b) ? a : b;
+  if (fits_in(a, b) || fits_in(b, a)) return fits_in(a, b) ? b : a;
+  return signed_integer(2 * size_of(is_unsigned(a) ? a : b));
+}
+
 Term constant(Scalar value) {
   const auto* integer = std::get_if<std::int64_t>(&value);
   if (integer == nullptr) return constant(value, DType::Float32);
@@ -134,7 +149,9 @@ Term load(BufferId id, const Buffer& buffer, std::vector<Term> indices) {
 
 Term cast(Term value, DType dtype) {
   if (value->dtype == dtype) return value;
-  const bool folds = !is_float(value->dtype) || (is_float(dtype) && !is_narrow_float(value->dtype));
+  // A constant is not rounded until it is emitted, and a cast to an 8-bit float may saturate.
+  const bool folds =
+      !is_float8(dtype) && (!is_float(value->dtype) || (is_float(dtype) && size_of(value->dtype) >= 4));
   if (value->kind == TermKind::Constant && folds) return constant(value->value, dtype);
   return make({.kind = TermKind::Cast, .dtype = dtype, .operands = {std::move(value)}});
 }
@@ -239,7 +256,7 @@ std::optional<Expr> as_expr(const Term& term, const OtherTerms& other) {
     return std::ranges::all_of(term->operands, [&](const Term& operand) { return holds(operand->dtype); });
   };
   if (term->kind == TermKind::Cast && is_index(term->dtype) &&
-      all_operands([&](DType from) { return from < term->dtype; }))
+      all_operands([&](DType from) { return !is_float(from) && fits_in(from, term->dtype); }))
     return as_expr(term->operands[0], other);
   const bool is_logic = all_operands([](DType dtype) { return dtype == DType::Bool; });
   if (term->kind == TermKind::Apply && (is_logic || all_operands(is_index))) {

@@ -25,8 +25,12 @@ Term cast(Term value, DType dtype);
 Term reinterpret(Term value, DType dtype);
 Term shuffle(Lane lane, Term value, Term which);  // All lanes of a warp must evaluate it together.
 
-// Operands are converted to the widest of their dtypes, a float being wider than any integer. An operator of
-// floats takes integers as float32. And, Or and Not of booleans are the logical operators.
+// The narrowest dtype that holds the values of both, a float being wider than any integer. An 8-bit float
+// counts as float32 beside any other dtype.
+DType promoted(DType a, DType b);
+
+// Operands are promoted. An operator of floats takes integers as float32, and all but Where take 8-bit floats
+// so. And, Or and Not of booleans are the logical operators.
 Term apply(ScalarOp op, std::vector<Term> operands);
 
 ScalarOp operator_of(Combiner combiner, bool skips_nan);  // Magnitudes are the caller's to take.

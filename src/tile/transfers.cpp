@@ -66,7 +66,9 @@ Transfer plan_transfer(const Draft& draft, Indices& indices, const Copy& copy) {
                     loads ? both.destination : both.source};
   const Box& box = transfer.argument;
   if (!box.is_fixed() || !has_whole_matrices(draft, transfer.tile) || !transfer.tile.is_fixed()) return {};
-  if (draft.function.arrangement_of(box.buffer) != nullptr) return {};
+  if (draft.function.arrangement_of(box.buffer) != nullptr ||
+      is_addressed(draft.function, transfer.tile.buffer))
+    return {};
   if (loads ? !draft.is_read_only(box.buffer) : !is_sole_access(draft, box.buffer)) return {};
 
   const std::vector<Expr> corner = indices.of(box.corner);

@@ -1,6 +1,7 @@
 #include "tile/verify.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "base/text.h"
@@ -24,7 +25,7 @@ void check_buffer(const Buffer& buffer) {
       fail(buffer.location, concat("the extents of '", buffer.name, "' must be positive constants."));
     if (fixed > most_tile_elements / elements)
       fail(buffer.location,
-           concat("'", buffer.name, "' is too large for a block's registers or shared memory."));
+           concat(describe(buffer), " is too large for a block's registers or shared memory."));
     elements *= fixed;
   }
 }
@@ -64,10 +65,14 @@ class Checker {
     require(!jumps_out(s.body),
             "the iterations of T.Parallel have no order, so it cannot break or continue.");
     require(!contains<Synchronize>(s.body), "threads cannot synchronise inside T.Parallel.");
-    const auto shuffles = [](const Statement& statement) { return has_part(statement, TermKind::Shuffle); };
+    require(!contains<Arrive, Wait>(s.body), "threads cannot use a barrier inside T.Parallel.");
+    const auto shuffles = [](const Statement& statement) {
+      return has_part(statement, TermKind::Shuffle) ||
+             (is<Call>(statement) && as<Call>(statement)->kind == Callee::Collective);
+    };
     require(!any_statement(s.body, shuffles),
             "the compiler deals the iterations of T.Parallel to threads, so they cannot use a warp's "
-            "shuffles. Use a reduction.");
+            "shuffles or votes. Use a reduction.");
     check_updates(s, s.body);
   }
 
@@ -76,6 +81,21 @@ class Checker {
     check_inside(both.source);
     check_inside(both.destination);
     if (s.atomic) check_atomic(*s.atomic, s.destination.buffer);
+  }
+
+  void operator()(const StartCopy& s) const {
+    (*this)(s.copy);
+    require(function_[s.copy.source.buffer].scope == Scope::Global &&
+                function_[s.copy.destination.buffer].scope == Scope::Shared,
+            "a copy that a barrier tracks goes from an argument to shared memory.");
+  }
+
+  void operator()(const Call& s) const {
+    for (const Pointer& pointer : pointers_of({s})) {
+      const Buffer& buffer = function_[pointer.buffer];
+      require(buffer.scope != Scope::Fragment, describe(buffer),
+              " is spread over the threads, and has no address. Allocate it with T.alloc_local.");
+    }
   }
 
   void operator()(const Fill& s) const { check_inside(box_of(s.destination)); }
@@ -210,7 +230,7 @@ class Checker {
       if (part->kind == TermKind::Load) return function_[buffer_of(part)].scope == Scope::Local;
       if (part->kind != TermKind::Variable) return part->kind == TermKind::ThreadIndex;
       return variable_of(part) == counter || any_statement(loop.body, [&](const Statement& statement) {
-               if (const auto* atomic = as<Atomic>(statement)) return atomic->previous == variable_of(part);
+               if (is<Atomic, Call>(statement)) return variable_bound_by(statement) == variable_of(part);
                if (const auto* inner = as<For>(statement))
                  return inner->counter == variable_of(part) &&
                         (may_depend(inner->begin, loop, counter) || may_depend(inner->end, loop, counter));
@@ -225,14 +245,14 @@ class Checker {
   const Location& location_;
 };
 
-// How many of the block's threads come to a statement together.
+// How many of a crew's threads come to a statement together.
 enum class Company : std::uint8_t { All, Some, OneIteration };
 
 void check_teamwork(const Divergence& divergence, const Block& block, Company company) {
   const bool in_parallel = company == Company::OneIteration;  // There, another Parallel is only a loop.
   for (const Statement& statement : block) {
     const bool needs_all =
-        is<Gemm, Reduce, CumulativeSum>(statement) || (is<Parallel>(statement) && !in_parallel);
+        is<Gemm, Reduce, CumulativeSum, StartCopy>(statement) || (is<Parallel>(statement) && !in_parallel);
     if (needs_all && (company != Company::All || divergence.varies(statement))) {
       fail(statement.location,
            concat("all the block's threads work on this together, so it cannot ",
@@ -243,6 +263,24 @@ void check_teamwork(const Divergence& divergence, const Block& block, Company co
     if (is<Parallel>(statement)) inside = Company::OneIteration;
     for (const Block* inner : blocks_of(statement)) check_teamwork(divergence, *inner, inside);
   }
+}
+
+// A fragment lies in the registers of the threads that use it.
+void check_fragments_stay_with_crews(const Function& function) {
+  std::map<BufferId, std::pair<Crew, int>> first_use;  // With its line.
+  for_each_statement(function.body, function.whole_block(), [&](const Statement& statement, Crew crew) {
+    for (const Access& access : own_accesses(statement)) {
+      if (function[access.buffer].scope != Scope::Fragment) continue;
+      const auto [holders, line] =
+          first_use.try_emplace(access.buffer, crew, statement.location.line).first->second;
+      if (holders == crew) continue;
+      fail(statement.location,
+           concat(describe(function[access.buffer]), " lies in the registers of threads ", holders.first,
+                  " to ", holders.first + holders.count - 1, " from line ", line, " on, but threads ",
+                  crew.first, " to ", crew.first + crew.count - 1,
+                  " use it here. Use it under one T.ws, or pass it through shared memory."));
+    }
+  });
 }
 
 // A variable that a Parallel loop updates ends with another value in each thread, so it has none to store
@@ -262,7 +300,7 @@ void check_partial_results(const Function& function, const Divergence& divergenc
                   "' was changed inside T.Parallel, so each thread has a value of its own. ",
                   "Combine them with an atomic, or use a fragment and a reduction."));
     }
-    const bool is_entered = is<If, For, While>(statement) && !divergence.splits(statement);
+    const bool is_entered = is<If, For, While, Specialised>(statement) && !divergence.splits(statement);
     if (is_entered) {
       for (const Block* inner : blocks_of(statement))
         check_partial_results(function, divergence, *inner, partial);
@@ -286,13 +324,14 @@ void verify(const Function& function) {
   });
   const Divergence divergence(function);
   check_teamwork(divergence, function.body, Company::All);
+  check_fragments_stay_with_crews(function);
   std::set<BufferId> partial;
   check_partial_results(function, divergence, function.body, partial);
 }
 
 void verify_index(const Buffer& tile, std::size_t axis, std::int64_t index, const Location& location) {
   if (index >= 0 && index < tile.shape[axis].constant_part()) return;
-  fail(location, concat("index ", index, " is outside axis ", axis, " of '", tile.name, "', which has ",
+  fail(location, concat("index ", index, " is outside axis ", axis, " of ", describe(tile), ", which has ",
                         tile.shape[axis], " elements."));
 }
 

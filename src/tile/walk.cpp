@@ -26,6 +26,10 @@ class TermList {
   void add_one(Region& region) { add(region.slices); }
   void add_one(Copy& copy) { add(copy.source, copy.destination); }
   void add_one(Gemm& gemm) { add(gemm.a, gemm.b, gemm.c, gemm.clear); }
+  void add_one(Pointer& pointer) { add(pointer.indices); }
+  void add_one(std::variant<Term, Pointer>& argument) {
+    std::visit([&](auto& part) { add_one(part); }, argument);
+  }
   template <class Part>
   void add_one(std::vector<Part>& parts) {
     for (Part& part : parts) add_one(part);
@@ -78,6 +82,10 @@ std::vector<Term*> terms_of(Statement& statement) {
                  [&](Await& s) { list.add(s.turn); },
                  [&](Release& s) { list.add(s.turn); },
                  [&](Send& s) { list.add(s.copy); },
+                 [&](Call& s) { list.add(s.arguments); },
+                 [&](Arrive& s) { list.add(s.barrier); },
+                 [&](Wait& s) { list.add(s.barrier, s.parity); },
+                 [&](StartCopy& s) { list.add(s.copy, s.barrier); },
                  [](auto&) {},
              },
              statement.action);
@@ -98,6 +106,7 @@ std::optional<VariableId> variable_bound_by(const Statement& statement) {
   if (const auto* let = as<Let>(statement)) return let->variable;
   if (const auto* loop = as<For>(statement)) return loop->counter;
   if (const auto* atomic = as<Atomic>(statement)) return atomic->previous;
+  if (const auto* call = as<Call>(statement)) return call->result;
   return {};
 }
 
@@ -110,17 +119,11 @@ bool any_statement(Statements statements, const std::function<bool(const Stateme
 }
 
 void for_each_statement(Statements statements, const std::function<void(const Statement&)>& visit) {
-  for (const Statement& statement : statements) {
-    visit(statement);
-    for (const Block* block : blocks_of(statement)) for_each_statement(*block, visit);
-  }
+  for_each_statement(statements, {}, [&](const Statement& statement, Crew) { visit(statement); });
 }
 
 void edit_statements(std::span<Statement> statements, const std::function<void(Statement&)>& edit) {
-  for (Statement& statement : statements) {
-    edit(statement);
-    for (Block* block : blocks_of(statement)) edit_statements(*block, edit);
-  }
+  edit_statements(statements, {}, [&](Statement& statement, Crew) { edit(statement); });
 }
 
 void replace_variable(std::span<Statement> statements, VariableId variable, const Term& value) {
@@ -146,12 +149,54 @@ bool jumps_out(Statements statements) {
 }
 
 void rewrite(Block& block, const std::function<void(Statement, Block&)>& replace) {
+  rewrite(block, {}, [&](Statement statement, Crew, Block& out) { replace(std::move(statement), out); });
+}
+
+Crew crew_inside(const Statement& statement, Crew outside) {
+  const auto* specialised = as<Specialised>(statement);
+  return specialised != nullptr ? specialised->crew : outside;
+}
+
+void for_each_statement(Statements statements, Crew crew,
+                        const std::function<void(const Statement&, Crew)>& visit) {
+  for (const Statement& statement : statements) {
+    visit(statement, crew);
+    for (const Block* block : blocks_of(statement))
+      for_each_statement(*block, crew_inside(statement, crew), visit);
+  }
+}
+
+void edit_statements(std::span<Statement> statements, Crew crew,
+                     const std::function<void(Statement&, Crew)>& edit) {
+  for (Statement& statement : statements) {
+    edit(statement, crew);
+    for (Block* block : blocks_of(statement)) edit_statements(*block, crew_inside(statement, crew), edit);
+  }
+}
+
+void rewrite(Block& block, Crew crew, const std::function<void(Statement, Crew, Block&)>& replace) {
   Block rebuilt;
   for (Statement& statement : block) {
-    for (Block* inner : blocks_of(statement)) rewrite(*inner, replace);
-    replace(std::move(statement), rebuilt);
+    for (Block* inner : blocks_of(statement)) rewrite(*inner, crew_inside(statement, crew), replace);
+    replace(std::move(statement), crew, rebuilt);
   }
   block = std::move(rebuilt);
+}
+
+std::vector<Pointer> pointers_of(const Statement& statement) {
+  std::vector<Pointer> pointers;
+  if (const auto* call = as<Call>(statement)) {
+    for (const auto& argument : call->arguments) {
+      if (const auto* pointer = std::get_if<Pointer>(&argument)) pointers.push_back(*pointer);
+    }
+  }
+  return pointers;
+}
+
+bool is_addressed(const Function& function, BufferId buffer) {
+  return any_statement(function.body, [&](const Statement& statement) {
+    return std::ranges::count(pointers_of(statement), buffer, &Pointer::buffer) != 0;
+  });
 }
 
 std::vector<Access> own_accesses(const Statement& statement) {
@@ -192,6 +237,14 @@ std::vector<Access> own_accesses(const Statement& statement) {
                    for (const BufferId tile : s.tiles) add(Read, tile);
                  },
                  [&](const Send& s) { add_copy(s.copy); },
+                 [&](const StartCopy& s) { add_copy(s.copy); },
+                 [&](const Call&) {
+                   const std::vector<Pointer> pointers = pointers_of(statement);
+                   for (const Pointer& pointer : pointers) add(Read, pointer.buffer);
+                   for (const Pointer& pointer : pointers) {
+                     if (pointer.is_written) add(Write, pointer.buffer);
+                   }
+                 },
                  [](const auto&) {},
              },
              statement.action);
@@ -219,8 +272,8 @@ bool writes(Statements statements, BufferId buffer) {
 std::vector<Use> buffer_uses(const Function& function) {
   std::vector<Use> uses(function.buffers.size());
   for (const Access& access : accesses(function.body)) {
-    Use& use = uses[index_of(access.buffer)];
-    use = std::max(use, access.writes() ? Use::Written : Use::Read);
+    for (const BufferId id : {access.buffer, function.owner_of(access.buffer)})
+      uses[index_of(id)] = std::max(uses[index_of(id)], access.writes() ? Use::Written : Use::Read);
   }
   return uses;
 }

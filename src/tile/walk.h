@@ -51,11 +51,22 @@ bool jumps_out(Statements statements);
 // Replaces each statement, inner blocks first, by what `replace` appends to the block that is being rebuilt.
 void rewrite(Block& block, const std::function<void(Statement, Block&)>& replace);
 
+// The same walks, which also tell whose each statement is. `crew` is that of the outermost ones.
+void for_each_statement(Statements statements, Crew crew,
+                        const std::function<void(const Statement&, Crew)>& visit);
+void edit_statements(std::span<Statement> statements, Crew crew,
+                     const std::function<void(Statement&, Crew)>& edit);
+void rewrite(Block& block, Crew crew, const std::function<void(Statement, Crew, Block&)>& replace);
+Crew crew_inside(const Statement& statement, Crew outside);
+
+std::vector<Pointer> pointers_of(const Statement& statement);
+bool is_addressed(const Function& function, BufferId buffer);  // By some Call.
+
 struct Access {
   enum class Kind : std::uint8_t { Read, Write, Atomic };
   BufferId buffer;
   Kind kind;
-  const std::vector<Term>* indices = nullptr;  // Null for a region.
+  const std::vector<Term>* indices = nullptr;  // Null for a region, or through a Pointer.
 
   bool writes() const { return kind != Kind::Read; }
 };
@@ -66,6 +77,6 @@ bool touches(Statements statements, BufferId buffer);
 bool writes(Statements statements, BufferId buffer);
 
 enum class Use : std::uint8_t { None, Read, Written };   // What is written may be read too.
-std::vector<Use> buffer_uses(const Function& function);  // By BufferId.
+std::vector<Use> buffer_uses(const Function& function);  // By BufferId. A view's count for its owner too.
 
 }  // namespace warpweld::tile

@@ -1,6 +1,7 @@
 """Imports and includes run one way, as docs/pytorch.md and docs/architecture.md say."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -32,6 +33,21 @@ def test_no_layer_imports_a_later_one():
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         later = LAYERS[LAYERS.index(part) + 1 :] if part in LAYERS else LAYERS
         assert not set(imported_parts(path)) & set(later), path
+
+
+@pytest.mark.host
+def test_the_tile_languages_modules_import_each_other_in_no_cycle():
+    imports = {
+        path.stem: {
+            part
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.ImportFrom) and f"{node.module}.".startswith("warpweld.tile.")
+            for part in node.module.split(".")[2:] or [alias.name for alias in node.names]
+        }
+        for path in (PACKAGE / "tile").glob("*.py")
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("dtypes") < order.index("values") < order.index("kernel")
 
 
 @pytest.mark.host

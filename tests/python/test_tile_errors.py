@@ -13,6 +13,7 @@ from warpweld import tile as T
 n = T.dynamic("n")
 Row = T.Tensor((64,), "float32")
 IN_THE_BODY, AROUND_THE_BODY = {}, {}
+INTERNALS = r"warpweld\.tile\.|_core|<locals>|object at 0x|Computed|Element|Argument|'scratch'|'sums' takes"
 
 
 def mistake(message, cases=IN_THE_BODY):
@@ -220,11 +221,114 @@ def many_threads_update_one_element(x):
         sums[i] += x[i * 8 + j]  # here
 
 
+@mistake("has no 'alloc_shred'. Did you mean 'alloc_shared'?")
+def misspelt_function(x):
+    T.alloc_shred((8,), "float32")  # here
+
+
+@mistake("name 'totl' is not defined. Did you mean 'total'?")
+def misspelt_variable(x):
+    total = x[0]  # noqa: F841
+    x[1] = totl  # here
+
+
+@mistake("T.gemm has no argument 'transpose_b'. Did you mean 'transpose_B'?")
+def misspelt_keyword(x):
+    T.gemm(x, x, x, transpose_b=True)  # here
+
+
+@mistake("T.cumsum has no argument 'reversed'. Did you mean 'reverse'?")
+def misspelt_keyword_of_a_function_without_hints(x):
+    T.cumsum(x, reversed=True)  # here
+
+
+@mistake("no dtype 'bflaot16'. Did you mean 'bfloat16'?")
+def misspelt_dtype(x):
+    x[0] = T.cast(x[1], "bflaot16")  # here
+
+
+@mistake("the buffer 'x' has no attribute 'shap'. Did you mean 'shape'?")
+def misspelt_attribute(x):
+    x[0] = x.shap[0]  # here
+
+
+@mistake("a scalar of float32 has no attribute 'to'")
+def method_of_a_tensor(x):
+    x[0] = (x[1] + 1).to("float16")  # here
+
+
+@mistake("T.reduce_sum missing 1 required positional argument: 'out'")
+def missing_argument(x):
+    T.reduce_sum(x)  # here
+
+
+@mistake("for +: 'scalar' and 'str'")
+def sum_with_text(x):
+    x[0] = x[1] + "1"  # here
+
+
+@mistake("'scalar' object is not subscriptable")
+def index_of_a_sum(x):
+    x[0] = (x[1] + 1)[0]  # here
+
+
+@mistake("the scratch for line")
+def too_much_shared_memory_for_running_sums(x):
+    tile = T.alloc_shared((500, 64), "float32")  # here
+    T.copy(x, tile[7, :])
+    T.cumsum(tile)
+    T.copy(tile[7, :], x)
+
+
+@mistake("has another number of bytes")
+def reshape_to_another_size(x):
+    T.reshape(T.alloc_shared((8, 8), "float32"), (60,))  # here
+
+
+@mistake("threads cannot store parts of the float32 elements")
+def bytes_stored_into_shared_words(x):
+    T.view(T.alloc_shared((8,), "float32"), (32,), "int8")[0] = 1  # here
+
+
+@mistake("cannot depend on a thread index")
+def slice_of_a_view_for_each_thread(x):
+    rows = T.reshape(T.alloc_shared((256,), "float32"), (128, 2))
+    T.reduce_sum(rows[T.get_thread_binding(), :], x[0:1])  # here
+
+
+@mistake("holds only partial results until T.finalize_reducer")
+def reducer_copied_too_early(x):
+    sums = T.alloc_reducer((64,), "float32")
+    T.clear(sums)
+    T.copy(sums, x)  # here
+
+
+@mistake("is not the name of a C++ function")
+def code_for_a_name(x):
+    T.call_extern("handle", "f(); g")  # here
+
+
+@mistake("has no address")
+def address_of_a_fragment(x):
+    T.call_extern("handle", "f", T.alloc_fragment((64,), "float32").data)  # here
+
+
+@mistake("T.ws takes threads 128 to 255")
+def warpgroup_that_is_not_there(x):
+    with T.ws(1):  # here
+        pass
+
+
+@mistake("must be declared before the first T.Kernel")
+def late_workspace(x):
+    T.alloc_global((8,), "float32")  # here
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(("body", "message"), IN_THE_BODY.values(), ids=IN_THE_BODY)
 def test_a_mistake_in_the_body(body, message):
     inlined = T.macro(body)
-    with raises_at(body, message):
+    with raises_at(body, message) as caught:
 
         @T.prim_func
         def kernel(x: Row):
@@ -232,6 +336,8 @@ def test_a_mistake_in_the_body(body, message):
                 inlined(x)
 
         T.compile(kernel).get_kernel_source()
+    assert not re.search(INTERNALS, str(caught.value))
+    assert caught.value.__cause__ is None
 
 
 @mistake("'x' needs a type", AROUND_THE_BODY)
@@ -266,6 +372,16 @@ def both_kinds_of_aliasing(x: T.Tensor((n,), "float", restrict=False)):
     T.annotate_restrict_buffers(x)  # here
     with T.Kernel(1):
         x[0] = 1
+
+
+@mistake("'held' lies in the registers of threads 0 to 127", AROUND_THE_BODY)
+def fragment_of_another_warpgroup(x: Row):
+    with T.Kernel(1, threads=256):
+        held = T.alloc_fragment((64,), "float32")
+        with T.ws(0):
+            T.copy(x, held)
+        with T.ws(1):
+            T.copy(held, x)  # here
 
 
 @pytest.mark.host

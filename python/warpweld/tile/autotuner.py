@@ -21,9 +21,11 @@ from warpweld.host import count_dispatch_modes, is_emulating, outside_dynamo
 from warpweld.tile import tracing
 from warpweld.tile.direct import DirectFunction
 from warpweld.tile.factory import jit
-from warpweld.tile.kernel import JITKernel, Settings, check_keywords
-from warpweld.tile.profiler import TensorSupplyType, copies, do_bench
+from warpweld.tile.kernel import JITKernel
+from warpweld.tile.profiler import Supply, copies, do_bench
+from warpweld.tile.settings import Settings, check_keywords
 from warpweld.tile.specializing import Specializer, frozen, is_constant
+from warpweld.tile.spelling import suggestion
 
 __all__ = ["AutoTuner", "autotune", "jit", "set_autotune_inputs"]
 
@@ -48,13 +50,14 @@ class Trials:
 
     warmup: float = 5
     rep: float = 20
-    supply_type: TensorSupplyType | None = None
+    supply_type: Supply | None = None
     supply_prog: Callable[..., Sequence[Any]] | None = None
     ref_prog: Callable[..., Any] | None = None
     skip_check: bool = False
     rtol: float = 1e-2
     atol: float = 1e-2
     max_mismatched_ratio: float = 0.01
+    manual_check_prog: Callable[[list[Any], list[Any]], Any] | None = None
     timeout: float | None = None
     cache_input_tensors: bool = True
     keys: Sequence[str] = ()
@@ -71,7 +74,11 @@ class Trials:
         )
 
     def check(self, kernel: JITKernel, inputs: Sequence[Any]) -> None:
-        if self.ref_prog and not self.skip_check:
+        if not self.ref_prog or self.skip_check:
+            return
+        if self.manual_check_prog:
+            kernel.get_profiler().manual_assert_close(self.ref_prog, inputs, self.manual_check_prog)
+        else:
             kernel.get_profiler().assert_allclose(
                 self.ref_prog, inputs, self.atol, self.rtol, self.max_mismatched_ratio
             )
@@ -80,7 +87,7 @@ class Trials:
         """In the emulator it is not a number."""
         if is_emulating():
             return math.nan
-        return do_bench(functools.partial(function, *copies(inputs)), self.warmup, self.rep, "median")
+        return float(do_bench(functools.partial(function, *copies(inputs)), self.warmup, self.rep, "median"))
 
 
 class _Contest:
@@ -159,7 +166,9 @@ class _Tuned(Specializer):
         given = {*self.signature.bind_partial(*args).arguments, *kwargs}
         choices = [{name: value for name, value in config.items() if name not in given} for config in configs]
         for name in {name for choice in choices for name in choice} - self.signature.parameters.keys():
-            raise UserError(f"{self.place}: a configuration sets {name!r}, which is not a parameter.")
+            raise UserError(
+                f"{self.place}: a configuration sets {name!r}, which is not a parameter.{suggestion(name, self.signature.parameters)}"
+            )
         return list({frozen(choice): choice for choice in choices}.values())
 
     def _winner(

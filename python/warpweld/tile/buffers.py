@@ -5,31 +5,34 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from warpweld._core import Expr
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
-from warpweld.tile.dtypes import DataType
 from warpweld.tile.translation import current
 from warpweld.tile.values import (
     Computed,
+    DataType,
     Symbol,
     Value,
+    as_index,
     constant_of,
     dtype_of,
-    dyn,
     is_scalar,
     size_of,
     term_of,
 )
 
 _MOST_LISTED_ELEMENTS = 256
-_AFTER_ALL_INPUTS = 1 << 30  # As a position among parameters.
+# To the registers.
+_NEARNESS = {ir.Scope.argument: 0, ir.Scope.shared: 1, ir.Scope.fragment: 2, ir.Scope.local: 2}
 
 
-def _as_tuple(shape: Any) -> tuple[Any, ...]:
+def as_tuple(shape: Any) -> tuple[Any, ...]:
     return tuple(shape) if isinstance(shape, tuple | list) else (shape,)
 
 
@@ -37,42 +40,19 @@ def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
 
 
-class _Subscriptable(type):
-    def __getitem__(cls, arguments: Any) -> Any:
-        """`Tensor[shape, dtype]`, or `Tensor[shape]`."""
-        is_shape = not isinstance(arguments, tuple) or all(map(is_scalar, arguments))
-        return cls(arguments) if is_shape else cls(*arguments)
-
-
-class Tensor(metaclass=_Subscriptable):
-    """The type of a parameter, contiguous unless it has `strides`. With `restrict=False` it may overlap others."""
-
-    def __init__(
-        self,
-        shape: Any,
-        dtype: Any = "float32",
-        *,
-        strides: Any = None,
-        restrict: bool = True,
-        scope: str = "global",
-    ) -> None:
-        self.shape = tuple(dyn[each] if isinstance(each, str) else each for each in _as_tuple(shape))
-        self.dtype, self.restrict = dtype, restrict
-        self.strides = None if strides is None else _as_tuple(strides)
-
-
-class StridedTensor(Tensor):
-    def __init__(self, shape: Any, strides: Any, dtype: Any = "float32", *, restrict: bool = True) -> None:
-        super().__init__(shape, dtype, strides=strides, restrict=restrict)
-
-
-class Ref:
-    """Marks a macro's parameter through which it assigns to the caller's variable or element."""
+def tile_shape(shape: Any) -> list[int]:
+    extents = [constant_of(each, "the size of a tile") for each in as_tuple(shape)]
+    if any(extent <= 0 for extent in extents):
+        raise UserError(f"the sizes of a tile must be positive, but are {tuple(extents)}.")
+    return extents
 
 
 class Buffer:
+    is_declared = True
+
     def __init__(self, scope: ir.Scope, shape: Sequence[Any], dtype: Any, name: str | None = None) -> None:
         self.scope, self.shape, self.dtype = scope, tuple(shape), DataType(dtype)
+        self._stored_as = self.dtype.core
         self.strides = contiguous_strides(self.shape)
         self.given_name = name
         self.location = current().location
@@ -88,7 +68,38 @@ class Buffer:
         return current().kernel.buffers.index(self)
 
     def record(self) -> ir.TileBuffer:
-        return ir.TileBuffer(self.name, self.scope, self.dtype.core, self.shape, [], 0, self.location)
+        return ir.TileBuffer(
+            self.name, self.scope, self._stored_as, self.shape, [], 0, self.location, self.is_declared
+        )
+
+    @property
+    def data(self) -> Pointer:
+        return Pointer(self, [0] * len(self.shape))
+
+    # A buffer that stands for another's elements overrides some of the next five.
+
+    def place(self, indices: Sequence[Any]) -> tuple[Buffer, Sequence[Any]]:
+        """Where an element is stored."""
+        return self, indices
+
+    def load(self, indices: Sequence[Any]) -> ir.Term:
+        holder, indices = self.place(indices)
+        return ir.Term.load(holder.id, holder.record(), [term_of(each) for each in indices])
+
+    def store(self, indices: Sequence[Any], value: Any) -> None:
+        holder, indices = self.place(indices)
+        current().emit(ir.Statement.store, holder.id, [term_of(each) for each in indices], term_of(value))
+
+    def fill(self, region: Region, value: Any) -> None:
+        with region.recording(reads=False, writes=True) as target:
+            current().emit(ir.Statement.fill, target, term_of(value))
+
+    @contextmanager
+    def recording(self, region: Region, reads: bool, writes: bool, is_private: bool) -> Iterator[ir.Region]:
+        """Around the emitting of a statement that works on a region of this buffer."""
+        yield region.record()
+
+    is_recordable = True  # Whether `recording` needs no stand-in, and so takes a corner.
 
     def __repr__(self) -> str:
         return f"the buffer '{self.name}'"
@@ -116,7 +127,7 @@ class Buffer:
 
     def _subscripts(self, key: Any) -> list[Any]:
         """An index or a slice for each axis."""
-        given = list(_as_tuple(key))
+        given = list(as_tuple(key))
         dots = [i for i, each in enumerate(given) if each is Ellipsis][:1]
         missing = len(self.shape) - len(given) + len(dots)
         if missing < 0:
@@ -149,39 +160,81 @@ class Buffer:
     def __setitem__(self, key: Any, value: Any) -> None:
         subscripts = self._subscripts(key)
         if not any(isinstance(each, slice) for each in subscripts):
-            store(self, subscripts, value)
+            self.store(subscripts, value)
         elif is_scalar(value):
-            current().emit(ir.Statement.fill, Region(self, subscripts).record(), term_of(value))
+            self.fill(Region(self, subscripts), value)
         else:
-            current().emit(ir.Statement.copy, region_of(value).record(), Region(self, subscripts).record())
+            emit_copy(value, Region(self, subscripts))
 
 
-class Argument(Buffer):
-    def __init__(self, name: str | None, declared: Tensor) -> None:
-        def simplified(sizes: Sequence[Any], what: str) -> tuple[Any, ...]:
-            known = [size_of(each, what) for each in sizes]
-            if any(isinstance(each, int) and each < 0 for each in known):
-                raise UserError(f"{what} cannot be negative.")
-            return tuple(k if isinstance(k, int) else each for k, each in zip(known, sizes, strict=True))
+def _simplified(sizes: Sequence[Any], what: str) -> tuple[Any, ...]:
+    known = [size_of(each, what) for each in sizes]
+    if any(isinstance(each, int) and each < 0 for each in known):
+        raise UserError(f"{what} cannot be negative.")
+    return tuple(k if isinstance(k, int) else each for k, each in zip(known, sizes, strict=True))
 
-        super().__init__(
-            ir.Scope.argument, simplified(declared.shape, "a tensor's size"), declared.dtype, name
-        )
-        if declared.strides is not None:
-            self.strides = simplified(declared.strides, "a tensor's stride")
-        if len(self.strides) != len(self.shape):
-            raise UserError(f"'{self.name}' has {len(self.shape)} sizes, but {len(self.strides)} strides.")
-        self.aliasing = ir.Aliasing.checked if declared.restrict else ir.Aliasing.expected
-        self._phase = ir.symbol(
-            current().symbol_id(Symbol(f"phase {len(current().symbols)}", DataType(int))), 0
-        )
-        self.record()
 
-    def record(self) -> ir.TileBuffer:
+class GlobalBuffer(Buffer):
+    def __init__(self, name: str | None, shape: Sequence[Any], dtype: Any, phase: int | Expr) -> None:
+        super().__init__(ir.Scope.argument, _simplified(shape, "a tensor's size"), dtype, name)
+        self.phase = phase  # Its address's remainder by 16.
+
+    def record(self, *viewed: int) -> ir.TileBuffer:
         shape, strides = ([size_of(each, "a size") for each in sizes] for sizes in (self.shape, self.strides))
         return ir.TileBuffer(
-            self.name, self.scope, self.dtype.core, shape, strides, self._phase, self.location
+            self.name, self.scope, self._stored_as, shape, strides, self.phase, self.location, True, *viewed
         )
+
+
+class Argument(GlobalBuffer):
+    def __init__(
+        self,
+        name: str | None,
+        shape: Sequence[Any],
+        dtype: Any,
+        strides: Sequence[Any] | None = None,
+        restrict: bool = True,
+    ) -> None:
+        super().__init__(name, shape, dtype, 0)
+        if strides is not None:
+            self.strides = _simplified(strides, "a tensor's stride")
+        if len(self.strides) != len(self.shape):
+            raise UserError(f"'{self.name}' has {len(self.shape)} sizes, but {len(self.strides)} strides.")
+        self.aliasing = ir.Aliasing.checked if restrict else ir.Aliasing.expected
+        self.phase = ir.symbol(
+            current().symbol_id(Symbol(f"phase {len(current().symbols)}", DataType(int))), 0
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address of an element, for a C++ function to take."""
+
+    buffer: Buffer
+    indices: Sequence[Any]
+    is_written: bool = True
+
+    def element(self, offset: Any) -> Element:
+        """So many further along the last axis."""
+        *leading, last = self.indices
+        return Element(self.buffer, [*leading, as_index(last) + offset])
+
+    def record(self) -> ir.Pointer:
+        holder, indices = self.buffer.place(self.indices)
+        return ir.Pointer(holder.id, [term_of(each) for each in indices], self.is_written)
+
+    def __repr__(self) -> str:
+        return f"an address in '{self.buffer.name}'"
+
+
+def _extent_of(subscript: slice) -> Any:
+    """An integer, if it does not vary."""
+    fixed = ir.Slice(term_of(subscript.start), term_of(subscript.stop)).extent.as_expr()
+    return fixed if isinstance(fixed, int) else as_index(subscript.stop) - subscript.start
+
+
+def _is_one(extent: Any) -> bool:
+    return isinstance(extent, int) and extent == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +255,38 @@ class Region:
         ]
         return ir.Region(self.buffer.id, slices)
 
+    def recording(
+        self, reads: bool = True, writes: bool = False, partner: Region | None = None
+    ) -> AbstractContextManager[ir.Region]:
+        return self.buffer.recording(self, reads, writes, is_private(self, partner or self))
+
+    @property
+    def corner(self) -> list[Any]:
+        return [each.start if isinstance(each, slice) else each for each in self.subscripts]
+
+    @property
+    def extents(self) -> dict[int, Any]:
+        """By axis, of those that have a slice."""
+        return {
+            axis: _extent_of(each) for axis, each in enumerate(self.subscripts) if isinstance(each, slice)
+        }
+
+    def with_extents_of(self, other: Region) -> Region:
+        """From the same corner. If the two cannot be paired axis by axis, it stays as it is."""
+        wanted = list(other.extents.values())
+        if self.extents or len(wanted) > len(self.subscripts):
+            wanted = [extent for extent in wanted if not _is_one(extent)]
+        if self.extents:
+            axes = [axis for axis, extent in self.extents.items() if not _is_one(extent)]
+        else:
+            axes = list(range(len(self.subscripts)))[-len(wanted) :]
+        if len(axes) != len(wanted):
+            return self
+        subscripts, corner = list(self.subscripts), self.corner
+        for axis, extent in zip(axes, wanted, strict=True):
+            subscripts[axis] = slice(corner[axis], as_index(corner[axis]) + extent)
+        return Region(self.buffer, subscripts)
+
     def elements(self) -> list[Element]:
         """Each by itself, so there must be few."""
 
@@ -220,7 +305,7 @@ class Region:
 
     def _within(self, key: Any) -> tuple[Any, ...]:
         """The buffer's subscripts for some of this region's."""
-        given = list(_as_tuple(key))
+        given = list(as_tuple(key))
         axes = [axis for axis, each in enumerate(self.subscripts) if isinstance(each, slice)]
         if len(given) > len(axes):
             raise UserError(f"{self} has {len(axes)} axes, but is given {len(given)} indices.")
@@ -247,19 +332,11 @@ class Region:
         return f"a region of '{self.buffer.name}'"
 
 
-def _load(buffer: Buffer, indices: Sequence[Any]) -> ir.Term:
-    return ir.Term.load(buffer.id, buffer.record(), [term_of(each) for each in indices])
-
-
-def store(buffer: Buffer, indices: Sequence[Any], value: Any) -> None:
-    current().emit(ir.Statement.store, buffer.id, [term_of(each) for each in indices], term_of(value))
-
-
 class Element(Computed):
     """What a buffer holds at a place. It also stands for that place, as a copy's corner or an atomic's target."""
 
     def __init__(self, buffer: Buffer, indices: Sequence[Any]) -> None:
-        super().__init__(_load(buffer, indices), indices, reads_memory=True)
+        super().__init__(buffer.load(indices), indices, reads_memory=True)
         self.buffer, self.indices = buffer, indices
 
     # A variable may also be written as a buffer of one element.
@@ -270,7 +347,7 @@ class Element(Computed):
         return Element(self.buffer, ())
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        store(self.buffer, self[key].indices, value)
+        self.buffer.store(self[key].indices, value)
 
 
 class Variable(Value):
@@ -282,13 +359,13 @@ class Variable(Value):
         self.buffer, self.indices = buffer, indices
 
     def term(self) -> ir.Term:
-        return _load(self.buffer, self.indices)
+        return self.buffer.load(self.indices)
 
     def read(self) -> Element:
         return Element(self.buffer, self.indices)
 
     def assign(self, value: Any) -> None:
-        store(self.buffer, self.indices, value)
+        self.buffer.store(self.indices, value)
 
     def named(self, name: str) -> Value:
         if self.buffer.given_name:
@@ -310,54 +387,63 @@ def region_of(x: Any) -> Region:
     )
 
 
-def _allocate(scope: ir.Scope, shape: Any, dtype: Any) -> Buffer:
-    extents = [constant_of(each, "the size of a tile") for each in _as_tuple(shape)]
-    if any(extent <= 0 for extent in extents):
-        raise UserError(f"the sizes of a tile must be positive, but are {tuple(extents)}.")
-    buffer = Buffer(scope, extents, DataType(dtype).core)
+def is_private(*regions: Region) -> bool:
+    """Whether an operation on them is sure to be one thread's own."""
+    is_local = any(region.buffer.scope == ir.Scope.local for region in regions)
+    return is_local or current().kernel.open_parallel_loops > 0
+
+
+def run_from(region: Region, count: int) -> list[Element]:
+    """Neighbours along the last axis, from the region's corner on."""
+    if not region.subscripts:
+        raise UserError(f"{count} neighbouring elements are needed here, but '{region.buffer.name}' is one.")
+    return [Pointer(region.buffer, region.corner).element(step) for step in range(count)]
+
+
+def _is_sure_to_overflow(source: Region, target: Region) -> bool:
+    given, room = ([n for n in side.extents.values() if not _is_one(n)] for side in (source, target))
+    return any(isinstance(a, int) and isinstance(b, int) and a > b for a, b in zip(given, room, strict=False))
+
+
+def paired(src: Any, dst: Any) -> tuple[Region, Region]:
+    """The two sides of a copy. What is left to check, the core checks."""
+    source, target = region_of(src), region_of(dst)
+    if not (source.buffer.is_recordable and target.buffer.is_recordable):
+        source = source if source.extents else source.with_extents_of(target)
+        target = target if target.extents else target.with_extents_of(source)
+    if not current().rules.copies_whole_tiles or (isinstance(src, Buffer) and isinstance(dst, Buffer)):
+        return source, target
+    if not source.extents or not target.extents or _is_sure_to_overflow(source, target):
+        return source, target
+    if _NEARNESS[source.buffer.scope] >= _NEARNESS[target.buffer.scope]:
+        return source, target.with_extents_of(source)
+    return source.with_extents_of(target), target
+
+
+def emit_copy(src: Any, dst: Any, *combiner: ir.Combiner) -> None:
+    source, target = paired(src, dst)
+    with (
+        source.recording(partner=target) as read,
+        target.recording(reads=False, writes=True, partner=source) as written,
+    ):
+        current().emit(ir.Statement.copy, read, written, *combiner)
+
+
+def allocate(scope: ir.Scope, shape: Any, dtype: Any) -> Buffer:
+    buffer = Buffer(scope, tile_shape(shape), dtype)
     current().kernel.buffers.append(buffer)
     return buffer
 
 
-def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
-    """A tile in the block's shared memory."""
-    return _allocate(ir.Scope.shared, shape, dtype)
-
-
-def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
-    """A tile that is spread over the registers of the block's threads."""
-    return _allocate(ir.Scope.fragment, shape, dtype)
-
-
-def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
-    """An array of which each thread has its own."""
-    return _allocate(ir.Scope.local, shape, dtype)
+def scratch(scope: ir.Scope, shape: Any, dtype: Any) -> Buffer:
+    """A buffer that the user did not ask for, and so no message names."""
+    buffer = allocate(scope, shape, dtype)
+    buffer.given_name, buffer.is_declared = "scratch", False
+    return buffer
 
 
 def new_variable(dtype: Any, name: str | None = None) -> Variable:
     """With no value yet."""
-    variable = Variable(_allocate(ir.Scope.local, (), dtype))
+    variable = Variable(allocate(ir.Scope.local, (), dtype))
     variable.buffer.given_name = name
     return variable
-
-
-def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Variable:
-    """A scalar of which each thread has its own. It starts as `init`, or as zero."""
-    variable = new_variable(dtype)
-    variable.assign(0 if init is None or isinstance(init, str) else init)  # A string there is the scope.
-    return variable
-
-
-def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
-    """A tensor that each call allocates, in a function that takes its tensors directly."""
-    translation = current()
-    if translation.constants is None:
-        raise UserError(
-            "T.empty is for functions under T.jit that take tensors. Use a parameter and out_idx."
-        )
-    if len(shape) > 1 and not is_scalar(shape[-1]):
-        shape, dtype = shape[:-1], shape[-1]
-    output = Argument(None, Tensor(shape[0] if len(shape) == 1 else shape, dtype))
-    translation.add_parameter("an output", output, position=_AFTER_ALL_INPUTS)
-    translation.outputs.append(output)
-    return output

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from warpweld.errors import UserError
-from warpweld.tile.buffers import Argument, Tensor
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.buffers import Argument
 from warpweld.tile.interpreter import Interpreter
+from warpweld.tile.parameters import Tensor
 from warpweld.tile.program import PrimFunc, annotation_of, declare_parameter, parameters_of, translating
 from warpweld.tile.source import own_nodes, source_of, visible_names
 from warpweld.tile.translation import Translation, current, located
-from warpweld.tile.values import Symbol
+from warpweld.tile.values import DataType, Symbol
 
 Returned = int | tuple[int, ...] | None  # Places among a kernel's outputs.
 Origin = tuple[str, str, int]  # An argument's name, "shape" or "strides", and an axis.

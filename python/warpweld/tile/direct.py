@@ -15,9 +15,9 @@ from warpweld.errors import UserError
 from warpweld.options import overrides_in_force
 from warpweld.tile import tracing
 from warpweld.tile.declarations import NO_LAYOUT, Declarations, Origin, Returned, layout_of
-from warpweld.tile.dtypes import DataType
 from warpweld.tile.kernel import JITKernel
 from warpweld.tile.specializing import Specializer, frozen, is_constant
+from warpweld.tile.values import DataType
 
 _MOST_LAYOUTS = 1024
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy
 import torch
@@ -10,9 +10,7 @@ import torch
 from warpweld._core import DType
 from warpweld.errors import UserError
 from warpweld.host import TORCH_DTYPES
-
-if TYPE_CHECKING:
-    from warpweld.tile.values import Value
+from warpweld.tile.spelling import suggestion
 
 _ALIASES = {
     "half": "float16",
@@ -21,9 +19,16 @@ _ALIASES = {
     "short": "int16",
     "int": "int32",
     "long": "int64",
+    "uint": "uint32",
+    "float8_e4m3": "float8_e4m3fn",
+    "e4m3_float8": "float8_e4m3fn",
+    "e5m2_float8": "float8_e5m2",
 }
 
-_NAMES = [dtype.name for dtype in DType if dtype.value <= DType.float64.value]
+# tfloat32 is float32, but that T.gemm may drop the last 13 bits of its factors.
+_STORED_AS = {**DType.__members__, "tfloat32": DType.float32}
+
+_Self = TypeVar("_Self", bound="ElementType")
 
 
 def _name_of(spelling: Any) -> str:
@@ -36,27 +41,24 @@ def _name_of(spelling: Any) -> str:
     raise UserError(f"{spelling!r} is not a dtype.")
 
 
-class DataType(str):
-    """Equal to its name. Calling it converts a value: `T.float32(x)`."""
+class ElementType(str):
+    """Equal to its name."""
 
     name: str
 
-    def __new__(cls, spelling: Any) -> DataType:
+    def __new__(cls: type[_Self], spelling: Any) -> _Self:
         name = _name_of(spelling)
         dtype = super().__new__(cls, _ALIASES.get(name, name))
         dtype.name = _ALIASES.get(name, name)
         return dtype
 
-    def __call__(self, value: Any) -> Value:
-        from warpweld.tile.values import cast
-
-        return cast(value, self)
-
     @property
     def core(self) -> DType:
-        if self not in _NAMES:
-            raise UserError(f"kernels have no dtype '{self}'. They have {', '.join(_NAMES)}.")
-        return DType[self]
+        if self not in _STORED_AS:
+            raise UserError(
+                f"kernels have no dtype '{self}'.{suggestion(self, _STORED_AS)} They have {', '.join(_STORED_AS)}."
+            )
+        return _STORED_AS[self]
 
     def as_torch(self) -> torch.dtype:
         return TORCH_DTYPES[self.core]
@@ -68,6 +70,15 @@ class DataType(str):
     @property
     def is_integer(self) -> bool:
         return not self.is_float and self != "bool"
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.startswith("uint")
+
+    def holds(self, number: int) -> bool:
+        """Of an integer dtype."""
+        limits = torch.iinfo(self.as_torch())
+        return limits.min <= number <= limits.max
 
     @property
     def bytes(self) -> int:

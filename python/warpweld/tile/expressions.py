@@ -16,7 +16,7 @@ from warpweld.errors import UserError
 from warpweld.tile import loops, maths
 from warpweld.tile.names import merge, read
 from warpweld.tile.translation import Block, current
-from warpweld.tile.values import Computed, Value, apply, cast, dtype_of, is_scalar, term_of
+from warpweld.tile.values import Computed, Value, adapted, apply, cast, dtype_of, is_scalar, term_of
 
 HELPERS_NAME = "__warpweld__"
 
@@ -37,7 +37,10 @@ class _Arm:
 
 def _select(test: Value, chosen: _Arm, otherwise: _Arm) -> Any:
     if not chosen.has_statements and not otherwise.has_statements:
-        term = ir.Term.apply(ScalarOp.where, [test.term(), chosen.term, otherwise.term])
+        term = ir.Term.apply(
+            ScalarOp.where,
+            [test.term(), *adapted([chosen.value, otherwise.value], [chosen.term, otherwise.term])],
+        )
         return Computed(term, [test, chosen.value, otherwise.value])
     result = merge("chosen", [(arm.block, arm.value) for arm in (chosen, otherwise)])
     current().emit(ir.Statement.branch, test.term(), chosen.block.statements(), otherwise.block.statements())

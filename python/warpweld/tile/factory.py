@@ -11,8 +11,9 @@ from warpweld.errors import UserError
 from warpweld.host import outside_dynamo
 from warpweld.options import overrides_in_force
 from warpweld.tile.direct import DirectFunction
-from warpweld.tile.kernel import JITKernel, Settings
+from warpweld.tile.kernel import JITKernel
 from warpweld.tile.program import PrimFunc
+from warpweld.tile.settings import Settings
 from warpweld.tile.source import find_source, own_nodes
 from warpweld.tile.specializing import Specializer, frozen
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from warpweld.errors import UserError
+from warpweld.tile.translation import current
 
 # Keywords that ask for what the compiler chooses anyway, and change no result.
 _HINTS = frozenset(
@@ -15,6 +16,7 @@ _HINTS = frozenset(
         "explicit",
         "group",
         "k_pack",
+        "leader_scope_threads",
         "loop_layout",
         "order",
         "prefer_async",
@@ -29,8 +31,14 @@ _HINTS = frozenset(
 
 
 def ignore_hints(function: str, hints: dict[str, Any]) -> None:
-    for name in hints.keys() - _HINTS:
-        raise UserError(f"T.{function} has no argument '{name}'.")
+    for name in sorted(hints.keys() - _HINTS):
+        raise TypeError(f"T.{function}() got an unexpected keyword argument '{name}'")
+    if hints.get("annotations") and current().rules.heeds_arguments:
+        for name in hints["annotations"]:
+            if name not in _HINTS and not str(name).startswith(("pragma_", "parallel_")):
+                raise UserError(
+                    f"T.{function} does not know whether the annotation {name!r} changes its result."
+                )
 
 
 def ignored_hint(*args: Any, **kwargs: Any) -> None:

@@ -15,12 +15,14 @@ from typing import Any
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile import expressions, loops, maths, operations
-from warpweld.tile.buffers import Element, Ref, Variable
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.buffers import Element, Variable
+from warpweld.tile.mistakes import explain, users_cause
 from warpweld.tile.names import NOTHING, Names, merge, named, read, store_item, watching_containers
-from warpweld.tile.source import Source, assigned, contains, source_of, visible_names
+from warpweld.tile.parameters import Ref
+from warpweld.tile.source import Source, assigned, contains, jumps_out, source_of, visible_names
 from warpweld.tile.translation import Block, LocatedError, active, current, located
-from warpweld.tile.values import Formula, Value, dtype_of, term_of
+from warpweld.tile.values import DataType, Formula, Value, dtype_of, term_of
+from warpweld.tile.warpgroups import Warpgroups
 
 _UPDATES: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.iadd,
@@ -81,7 +83,7 @@ class Interpreter:
             raise located(location, str(error)) from None
         except Exception as error:
             reason = isinstance(error, NameError) and self.names.lost.get(error.name or "")
-            raise located(location, reason or f"{type(error).__name__}: {error}") from error
+            raise located(location, reason or explain(error, node, self.names.values)) from users_cause(error)
         finally:
             self._translation.location = outer
 
@@ -122,8 +124,8 @@ class Interpreter:
                 return self._for(node)
             case ast.While(orelse=[]):
                 return self._while(node)
-            case ast.With([item], body):
-                return self._with(item, body)
+            case ast.With([item]):
+                return self._with(node, item)
             case ast.Break() | ast.Continue() if self._kernel_jumps:
                 is_break = isinstance(node, ast.Break)
                 self._translation.emit(ir.Statement.leave_loop if is_break else ir.Statement.next_iteration)
@@ -152,14 +154,18 @@ class Interpreter:
         if inspect.isfunction(values[node.name]):
             values[node.name] = Macro(values[node.name])
 
-    def _with(self, item: ast.withitem, body: Sequence[ast.stmt]) -> Exit | None:
+    def _with(self, node: ast.With, item: ast.withitem) -> Exit | None:
         kernel = self._evaluate(item.context_expr)
+        if isinstance(kernel, Warpgroups) and not item.optional_vars:
+            if contains(node.body, ast.Return) or jumps_out(node.body):
+                raise UserError("`return`, `break` and `continue` cannot leave a T.ws.")
+            return self._branch(kernel.condition, [node], node.body, [], None)
         if not isinstance(kernel, loops.Kernel):
-            raise UserError("`with` is not supported in a kernel, but for T.Kernel.")
+            raise UserError("`with` is not supported in a kernel, but for T.Kernel and T.ws.")
         with kernel.opened() as indices:
             if item.optional_vars:
                 self._bind_indices(item.optional_vars, indices)
-            ending = self._block(body, ast.Return)
+            ending = self._block(node.body, ast.Return)
         return ending if ending and ending.value is not None else None
 
     # Assignments
@@ -218,8 +224,18 @@ class Interpreter:
             return self._block(then if condition else otherwise, end)
         if not self._translation.open_kernel:
             raise UserError("a condition that depends on the call belongs inside `with T.Kernel(...)`.")
+        return self._branch(condition, [node, *rest], then, otherwise, end)
 
-        test, changed = condition.term(), assigned([node, *rest])
+    def _branch(
+        self,
+        condition: Value,
+        whole: Sequence[ast.stmt],
+        then: Sequence[ast.stmt],
+        otherwise: Sequence[ast.stmt],
+        end: Jump | None,
+    ) -> Exit | None:
+        """`whole` is the part of the source that it stands for."""
+        test, changed = condition.term(), assigned(whole)
         before, blocks = self.names.snapshot(changed), (Block(), Block())
         continuing, returning = [], []
         for block, body in zip(blocks, (then, otherwise), strict=True):
@@ -234,7 +250,7 @@ class Interpreter:
             self.names.restore(changed, before)
 
         result = merge("result", returning)
-        with self.names.merging(changed, continuing, self._source.live_after[[node, *rest][-1]]):
+        with self.names.merging(changed, continuing, self._source.live_after[whole[-1]]):
             self._translation.emit(ir.Statement.branch, test, *(block.statements() for block in blocks))
         if returning and (value := result()) is not None:
             if value is NOTHING:

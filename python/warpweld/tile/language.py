@@ -6,17 +6,32 @@ import builtins
 import operator
 from typing import TYPE_CHECKING, NoReturn
 
-from warpweld.tile.buffers import (
-    Ref,
-    StridedTensor,
-    Tensor,
+from warpweld.tile.allocations import (
     alloc_fragment,
+    alloc_global,
     alloc_local,
     alloc_shared,
     alloc_var,
     empty,
 )
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
+)
+from warpweld.tile.calls import (
+    access_ptr,
+    address_of,
+    call_extern,
+    call_pure_extern,
+    clz,
+    import_source,
+    popcount,
+)
 from warpweld.tile.hints import ignored_hint
 from warpweld.tile.interpreter import macro
 from warpweld.tile.layout import Layout, annotate_layout
@@ -36,7 +51,9 @@ from warpweld.tile.loops import (
     get_warp_group_idx,
     get_warp_idx,
     grid,
+    parallel,
     serial,
+    thread_binding,
     unroll,
     vectorized,
 )
@@ -86,10 +103,6 @@ from warpweld.tile.maths import (
     reinterpret,
     round,
     rsqrt,
-    shfl_down,
-    shfl_sync,
-    shfl_up,
-    shfl_xor,
     sigmoid,
     sin,
     sinh,
@@ -99,25 +112,19 @@ from warpweld.tile.maths import (
     trunc,
     truncdiv,
     truncmod,
-    warp_reduce_bitand,
-    warp_reduce_bitor,
-    warp_reduce_max,
-    warp_reduce_min,
-    warp_reduce_sum,
 )
 from warpweld.tile.operations import (
     GemmWarpPolicy,
     annotate_min_blocks_per_sm,
     annotate_restrict_buffers,
-    atomic_add,
-    atomic_max,
-    atomic_min,
     clear,
     copy,
     cumsum,
     device_assert,
+    dp4a,
     fill,
     gemm,
+    im2col,
     loop_break,
     print,
     reduce,
@@ -130,13 +137,37 @@ from warpweld.tile.operations import (
     reduce_min,
     reduce_sum,
     sync_threads,
+    transpose,
     use_swizzle,
 )
+from warpweld.tile.parameters import Ref, StridedTensor, Tensor
 from warpweld.tile.program import prim_func
-from warpweld.tile.values import cast, const, dyn, dynamic
+from warpweld.tile.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from warpweld.tile.spelling import unknown_name
+from warpweld.tile.values import DataType, cast, const, dyn, dynamic
+from warpweld.tile.views import reshape, view
+from warpweld.tile.warpgroups import alloc_barrier, barrier_arrive, barrier_wait, tma_copy, ws
+from warpweld.tile.warps import (
+    activemask,
+    all_sync,
+    any_sync,
+    ballot_sync,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    sync_warp,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
 
 bool, uint8, int8, int16, int32, int64 = map(DataType, ("bool", "uint8", "int8", "int16", "int32", "int64"))
 float16, bfloat16, float32, float64 = map(DataType, ("float16", "bfloat16", "float32", "float64"))
+uint16, uint32, tfloat32 = map(DataType, ("uint16", "uint32", "tfloat32"))
+float8_e4m3fn, float8_e5m2, float8_e8m0fnu = map(DataType, ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"))
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 dtype = DataType
 
@@ -149,6 +180,8 @@ Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 And, Or, Not, Select = all_of, any_of, logical_not, if_then_else
 symbolic, cdiv, nearbyint, async_copy = dynamic, ceildiv, round, copy
+float8_e4m3, uint, ballot, c2d_im2col = float8_e4m3fn, uint32, ballot_sync, im2col
+mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
 fabs, likely = abs, operator.pos
 __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, log2, log10, sin, cos, tan
 
@@ -158,4 +191,4 @@ Fragment = no_set_max_nreg = disable_warp_group_reg_alloc = ignored_hint
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> NoReturn:
-        raise AttributeError(f"warpweld's tile language has no '{name}'. docs/tile.md lists what it has.")
+        raise unknown_name(name, globals(), "warpweld's tile language", "docs/tile.md")

@@ -10,11 +10,10 @@ from typing import Any
 from warpweld._core import at_most
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
-from warpweld.tile.buffers import Argument, contiguous_strides
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.buffers import GlobalBuffer, contiguous_strides
 from warpweld.tile.hints import ignored_hint
 from warpweld.tile.translation import current
-from warpweld.tile.values import Formula, size_of, term_of
+from warpweld.tile.values import DataType, Formula, size_of, term_of
 
 make_swizzled_layout = make_mma_swizzle_layout = make_wgmma_swizzled_layout = ignored_hint
 
@@ -29,11 +28,11 @@ class Layout:
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     """Holds for the whole kernel. A function stands for the Layout that it makes."""
     for buffer, layout in layout_map.items():
-        if isinstance(buffer, Argument):
+        if isinstance(buffer, GlobalBuffer):
             current().kernel.arrangements[buffer] = _arrangement(buffer, _forward_function(buffer, layout))
 
 
-def _forward_function(parameter: Argument, layout: Any) -> Callable[..., Any]:
+def _forward_function(parameter: GlobalBuffer, layout: Any) -> Callable[..., Any]:
     if callable(layout):
         return layout  # type: ignore[no-any-return]
     if not isinstance(layout, Layout):
@@ -49,7 +48,7 @@ def _are_equal(a: Any, b: Any) -> bool:
     return isinstance(difference, int) and difference == 0
 
 
-def _arrangement(parameter: Argument, forward: Callable[..., Any]) -> ir.Arrangement:
+def _arrangement(parameter: GlobalBuffer, forward: Callable[..., Any]) -> ir.Arrangement:
     def mapped(indices: Sequence[Any]) -> Sequence[Any]:
         result = forward(*indices)
         return result if isinstance(result, tuple | list) else [result]
@@ -75,22 +74,15 @@ def _arrangement(parameter: Argument, forward: Callable[..., Any]) -> ir.Arrange
     return ir.Arrangement(parameter.id, [each.variable for each in point], [term_of(each) for each in place])
 
 
-def _require_room(parameter: Argument, extents: Sequence[Any]) -> None:
+def _require_room(parameter: GlobalBuffer, extents: Sequence[Any]) -> None:
     needed, available = (
         math.prod(size_of(each, "a size") for each in sizes) for sizes in (extents, parameter.shape)
     )
     layout = f"the layout of '{parameter.name}' has the shape {tuple(extents)}"
-    _require(at_most(needed, available), f"{layout}, which is larger than the tensor")
-    _require(
+    current().insist(at_most(needed, available), f"{layout}, which is larger than the tensor")
+    current().insist(
         at_most(available, 2**31 - 1), f"'{parameter.name}' has a layout, so it needs under 2^31 elements"
     )
-
-
-def _require(condition: Any, problem: str) -> None:
-    """At once if the sizes are constants, and otherwise at each call."""
-    if isinstance(condition, int) and not condition:
-        raise UserError(f"{problem}.")
-    current().require(condition, problem)
 
 
 class _Index(Formula):

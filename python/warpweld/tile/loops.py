@@ -10,18 +10,35 @@ from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile import maths
 from warpweld.tile.buffers import Argument
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.calls import import_source
 from warpweld.tile.hints import ignore_hints
+from warpweld.tile.rules import WARPWELD
+from warpweld.tile.spelling import no_such
 from warpweld.tile.translation import Block, KernelState, current
-from warpweld.tile.values import Computed, Value, common_dtype, constant_of, dtype_of, size_of, term_of
+from warpweld.tile.values import (
+    Computed,
+    DataType,
+    Value,
+    as_index,
+    common_dtype,
+    constant_of,
+    dtype_of,
+    size_of,
+    term_of,
+)
 
 _MOST_THREADS = 1024
+_THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 
 
 class Kernel:
     """`with T.Kernel(*blocks, threads=...) as indices:` holds what each block of the grid does."""
 
-    def __init__(self, *blocks: Any, threads: Any = None, is_cpu: bool = False) -> None:
+    rules = WARPWELD
+
+    def __init__(
+        self, *blocks: Any, threads: Any = None, is_cpu: bool = False, prelude: str | None = None
+    ) -> None:
         if len(blocks) > 3:
             raise UserError(f"a grid has at most three axes, not {len(blocks)}.")
         for extent in blocks:
@@ -36,6 +53,7 @@ class Kernel:
             )
         x, y, z = [*counts, 1, 1][:3]
         self._grid, self._threads = list(blocks) or [1], (x, y, z)
+        self._prelude = prelude
 
     @contextmanager
     def opened(self) -> Iterator[list[Value]]:
@@ -44,8 +62,10 @@ class Kernel:
             raise UserError("one T.Kernel cannot be inside another.")
         translation.terms.clear()  # A scalar's position is final only now.
         tensors = [each.value for each in translation.parameters if isinstance(each.value, Argument)]
-        body = Block()
-        kernel = translation.open_kernel = KernelState(self._grid, self._threads, list(tensors), body, body)
+        body, translation.rules = Block(), self.rules
+        buffers = [*tensors, *translation.workspaces]
+        kernel = translation.open_kernel = KernelState(self._grid, self._threads, buffers, body, body)
+        import_source(self._prelude)
         with translation.inside(body):
             yield get_block_bindings()
         translation.open_kernel = None
@@ -60,14 +80,21 @@ class Kernel:
             body.statements(),
             kernel.resident_blocks,
             list(kernel.arrangements.values()),
+            self.rules.record(),
+            "\n".join(translation.sources),
+            kernel.barriers,
+            kernel.is_specialised,
         )
-        translation.kernels.append(function)
+        translation.kernels.append(function.with_crews())
 
     def __enter__(self) -> Any:
         raise UserError("T.Kernel belongs in a function that is decorated with T.prim_func or T.macro.")
 
     def __exit__(self, *error: Any) -> None:
         pass
+
+    def __repr__(self) -> str:
+        return "a T.Kernel"
 
 
 def _axis(dim: int) -> int:
@@ -104,21 +131,21 @@ def get_block_extent(dim: int = 0) -> Any:
     return [*current().kernel.grid, 1, 1][_axis(dim)]
 
 
-def _thread_rank() -> Value:
+def thread_rank() -> Value:
     rank, (x, y, z) = get_thread_binding(0), current().kernel.threads
     return rank if y == z == 1 else rank + x * (get_thread_binding(1) + y * get_thread_binding(2))
 
 
 def get_lane_idx() -> Value:
-    return _thread_rank() % 32
+    return thread_rank() % 32
 
 
 def get_warp_idx() -> Value:
-    return _thread_rank() // 32
+    return thread_rank() // 32
 
 
 def get_warp_group_idx() -> Value:
-    return _thread_rank() // 128
+    return thread_rank() // 128
 
 
 @dataclass(frozen=True)
@@ -128,6 +155,9 @@ class Loop:
     counters: int
     opened: Callable[[Sequence[str]], AbstractContextManager[list[Any]]]
     is_parallel: bool = False
+
+    def __repr__(self) -> str:
+        return "a loop"
 
     def __iter__(self) -> NoReturn:
         raise UserError("this loop belongs in a `for` statement of a T.prim_func or a T.macro.")
@@ -194,11 +224,52 @@ def Parallel(*extents: Any, **hints: Any) -> Loop:
         translation = current()
         terms, dtype = _bounds(extents)
         counters = [translation.variable(name, dtype.core) for name in names]
+        translation.kernel.open_parallel_loops += 1
         with translation.inside(Block()) as body:
             yield [Computed(ir.Term.read(counter, dtype.core)) for counter in counters]
+        translation.kernel.open_parallel_loops -= 1
         translation.emit(ir.Statement.parallel, counters, terms, body.statements())
 
     return Loop(len(extents), opened, is_parallel=True)
+
+
+def parallel(start: Any, stop: Any = None, **hints: Any) -> Loop:
+    """A Parallel with one index, which need not start at 0."""
+    ignore_hints("parallel", hints)
+    if stop is None:
+        return Parallel(start)
+
+    @contextmanager
+    def opened(names: Sequence[str]) -> Iterator[list[Any]]:
+        with Parallel(as_index(stop) - start).opened(names) as (counter,):
+            yield [counter + start]
+
+    return Loop(1, opened, is_parallel=True)
+
+
+def thread_binding(start: Any, stop: Any = None, thread: str | None = None, **hints: Any) -> Loop:
+    """Each iteration is one thread's, by its index along an axis such as "threadIdx.x"."""
+    ignore_hints("thread_binding", hints)
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    start, stop = (0, start) if stop is None else (start, stop)
+    if thread not in _THREAD_AXES:
+        raise no_such("axis of threads", thread, _THREAD_AXES)
+    axis, count = _THREAD_AXES.index(thread), constant_of(stop - start, "the length of a bound loop")
+    if count > get_thread_extent(axis):
+        raise UserError(
+            f"this loop has {count} iterations, but {thread} has {get_thread_extent(axis)} values."
+        )
+
+    @contextmanager
+    def opened(names: Sequence[str]) -> Iterator[list[Any]]:
+        translation, index = current(), get_thread_binding(axis)
+        with translation.inside(Block()) as body:
+            yield [index + start]
+        takes_part = True if count == get_thread_extent(axis) else index < count
+        translation.emit(ir.Statement.branch, term_of(takes_part), body.statements(), [])
+
+    return Loop(1, opened, is_parallel=True)
 
 
 def grid(*extents: Any) -> Loop:
@@ -211,6 +282,21 @@ def grid(*extents: Any) -> Loop:
             yield [stack.enter_context(loop.opened([name]))[0] for loop, name in loops]
 
     return Loop(len(extents), opened)
+
+
+@contextmanager
+def over_tile(shape: Sequence[int], operands: Sequence[Any], is_private: bool) -> Iterator[list[Any]]:
+    """The loop that an operation on tiles stands for: one thread's, or else the block's.
+
+    The block's threads must then agree on the operation's scalar operands. The core sees to that for the extents of a
+    Parallel, and drops one that has no body.
+    """
+    if not is_private and (computed := [each for each in operands if isinstance(each, Computed)]):
+        with Parallel(*computed).opened(["i"] * len(computed)):
+            pass
+    loop = (grid if is_private else Parallel)(*shape or [1])
+    with loop.opened(["i"] * loop.counters) as counters:
+        yield counters[: len(shape)]
 
 
 def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> Loop:

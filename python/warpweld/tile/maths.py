@@ -3,7 +3,6 @@
 import builtins
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,9 @@ from warpweld._core import ScalarOp
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
 from warpweld.tile.buffers import region_of
-from warpweld.tile.dtypes import DataType
 from warpweld.tile.values import (
     Computed,
+    DataType,
     Formula,
     Value,
     apply,
@@ -25,8 +24,6 @@ from warpweld.tile.values import (
     is_scalar,
     term_of,
 )
-
-_ALL_LANES = 0xFFFFFFFF
 
 
 def _function(op: ScalarOp) -> Callable[..., Value]:
@@ -145,44 +142,13 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     return Computed(ir.Term.reinterpret(term_of(value), DataType(dtype).core), [value])
 
 
-def _shuffle(lane: ir.Lane) -> Callable[..., Value]:
-    def shuffle(value: Any, which: Any, width: int = 32, mask: int = _ALL_LANES) -> Value:
-        if width != 32 or mask != _ALL_LANES:
-            raise UserError("a shuffle takes all 32 lanes of a warp.")
-        result = Computed(ir.Term.shuffle(lane, term_of(value), term_of(which)), [value, which])
-        # It happens here, where the lanes are together, and not where it is used.
-        result.named("shuffled").term()
-        return result
-
-    return shuffle
-
-
-shfl_sync, shfl_xor, shfl_down, shfl_up = map(
-    _shuffle, (ir.Lane.numbered, ir.Lane.xor, ir.Lane.down, ir.Lane.up)
-)
-
-
-def _warp_reduction(combine: Callable[[Any, Any], Any]) -> Callable[[Any], Value]:
-    def reduction(value: Any) -> Any:
-        for distance in (16, 8, 4, 2, 1):
-            value = value.named("partial") if isinstance(value, Value) else value
-            value = combine(value, shfl_xor(value, distance))
-        return value
-
-    return reduction
-
-
-warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, (operator.add, max, min))
-warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, (operator.and_, operator.or_))
-
-
 def _limits(dtype: Any) -> Any:
     dtype = DataType(dtype)
     return (torch.finfo if dtype.is_float else torch.iinfo)(dtype.as_torch())
 
 
 def infinity(dtype: Any = "float32") -> Value:
-    if not DataType(dtype).is_float:
+    if not DataType(dtype).is_float or DataType(dtype) in ("float8_e4m3fn", "float8_e8m0fnu"):
         raise UserError(f"{dtype} has no infinity. Use T.max_value or T.min_value.")
     return cast(math.inf, dtype)
 

@@ -5,33 +5,87 @@ from typing import Any
 
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
-from warpweld.tile.buffers import Argument, Buffer, Element, Region, Variable, region_of, store
+from warpweld.tile.buffers import (
+    Argument,
+    Buffer,
+    Element,
+    Region,
+    Variable,
+    emit_copy,
+    is_private,
+    region_of,
+    run_from,
+)
 from warpweld.tile.hints import ignore_hints
-from warpweld.tile.maths import truth
+from warpweld.tile.loops import over_tile
+from warpweld.tile.maths import if_then_else, truth
+from warpweld.tile.spelling import no_such
 from warpweld.tile.translation import current
-from warpweld.tile.values import Computed, Value, constant_of, is_scalar, term_of
+from warpweld.tile.values import Value, as_index, constant_of, term_of
 
 GemmWarpPolicy = ir.GemmWarpPolicy
-
-
-def _record(x: Any) -> ir.Region:
-    return region_of(x).record()
 
 
 def copy(src: Any, dst: Any, **hints: Any) -> None:
     """Converts between dtypes. A single element is the corner of a box with the other side's extents."""
     ignore_hints("copy", hints)
     if isinstance(src, Value) and isinstance(dst, Element | Variable):
-        store(dst.buffer, dst.indices, src)
+        dst.buffer.store(dst.indices, src)
     else:
-        current().emit(ir.Statement.copy, _record(src), _record(dst))
+        emit_copy(src, dst)
+
+
+def transpose(src: Any, dst: Any, **hints: Any) -> None:
+    """dst[j, i] = src[i, j], for two matrices that do not overlap."""
+    ignore_hints("transpose", hints)
+    source, target = region_of(src), region_of(dst)
+    shape, turned = list(source.extents.values()), list(target.extents.values())
+    if len(shape) != 2 or not all(isinstance(n, int) for n in shape + turned) or shape != turned[::-1]:
+        raise UserError(f"T.transpose takes an m x n and an n x m matrix, not {source} and {target}.")
+    if source.buffer is target.buffer:
+        raise UserError(f"T.transpose cannot read and write '{source.buffer.name}' at once. Copy it first.")
+    with over_tile(shape, [*source.corner, *target.corner], is_private(source, target)) as (i, j):
+        target[j, i] = source[i, j]
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    **hints: Any,
+) -> None:
+    """Fills `col` with the tile at (nhw_step, c_step) of the matrix that makes a convolution a product.
+
+    `img` is [batch, height, width, channel]. The matrix has a row for each pixel of the result, and its columns
+    are [row in the window, column in the window, channel].
+    """
+    ignore_hints("im2col", hints)
+    if not (
+        isinstance(img, Buffer) and len(img.shape) == 4 and isinstance(col, Buffer) and len(col.shape) == 2
+    ):
+        raise UserError("T.im2col takes a buffer of images with four axes, and a tile with two.")
+    _, height, width, channels = img.shape
+    rows, columns = ((n + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1 for n in (height, width))
+    with over_tile(col.shape, [nhw_step, c_step], is_private(region_of(col))) as (i, j):
+        pixel = as_index(nhw_step) * col.shape[0] + i
+        tap, channel = divmod(as_index(c_step) * col.shape[1] + j, channels)
+        y = pixel // columns % rows * stride + tap // kernel * dilation - pad
+        x = pixel % columns * stride + tap % kernel * dilation - pad
+        exists = (tap < kernel * kernel) & (y >= 0) & (x >= 0)
+        col[i, j] = if_then_else(exists, img[pixel // (rows * columns), y, x, channel], img.dtype(0))
 
 
 def fill(buffer: Any, value: Any) -> None:
     if isinstance(buffer, Element | Variable):
-        store(buffer.buffer, buffer.indices, value)
+        buffer.buffer.store(buffer.indices, value)
     else:
-        current().emit(ir.Statement.fill, _record(buffer), term_of(value))
+        region = region_of(buffer)
+        region.buffer.fill(region, value)
 
 
 def clear(buffer: Any) -> None:
@@ -50,16 +104,21 @@ def gemm(
 ) -> None:
     """C += A @ B, or C = A @ B where `clear_accum` is true."""
     ignore_hints("gemm", hints)
-    clears = truth(clear_accum)
-    operands = (
-        _record(A),
-        _record(B),
-        _record(C),
-        bool(transpose_A),
-        bool(transpose_B),
-        GemmWarpPolicy(policy),
-    )
-    current().emit(ir.Statement.gemm, *operands, *([] if clears is False else [term_of(clears)]))
+    left, right, sums = region_of(A), region_of(B), region_of(C)
+    allows_tf32 = left.dtype == right.dtype == "tfloat32"
+    with left.recording() as a, right.recording() as b, sums.recording(writes=True) as c:
+        forms = bool(transpose_A), bool(transpose_B), GemmWarpPolicy(policy)
+        current().emit(ir.Statement.gemm, a, b, c, *forms, term_of(truth(clear_accum)), allows_tf32)
+
+
+def dp4a(A: Any, B: Any, C: Any) -> None:
+    """Adds to an element the products of two runs of four, each given by its first element."""
+    left, right, total = region_of(A), region_of(B), region_of(C)
+    products = [
+        a.astype("int32") * b.astype("int32")
+        for a, b in zip(run_from(left, 4), run_from(right, 4), strict=True)
+    ]
+    total.buffer.store(total.corner, sum(products, Element(total.buffer, total.corner)))
 
 
 def reduce(
@@ -69,30 +128,33 @@ def reduce(
     dim: int = -1,
     clear: bool = True,
     *,
-    nan_propagate: bool = True,
+    nan_propagate: bool | None = None,
     **hints: Any,
 ) -> None:
     """Without `clear`, what `out` holds takes part. Without `nan_propagate`, a maximum or a minimum skips NaN."""
     ignore_hints("reduce", hints)
     if reduce_type not in ir.Combiner.__members__:
-        raise UserError(
-            f"there is no reduction {reduce_type!r}. There are {', '.join(ir.Combiner.__members__)}."
-        )
+        raise no_such("reduction", reduce_type, ir.Combiner.__members__)
     axis = constant_of(dim, "the axis of a reduction")
-    current().emit(
-        ir.Statement.reduce,
-        ir.Combiner[reduce_type],
-        _record(buffer),
-        _record(out),
-        axis,
-        bool(clear),
-        not nan_propagate,
-    )
+    skips_nan = current().rules.skips_nan if nan_propagate is None else not nan_propagate
+    with region_of(buffer).recording() as source, region_of(out).recording(not clear, True) as target:
+        current().emit(
+            ir.Statement.reduce, ir.Combiner[reduce_type], source, target, axis, bool(clear), skips_nan
+        )
 
 
 def _reduction(kind: str) -> Callable[..., None]:
-    def reduction(buffer: Any, out: Any, dim: int = -1, clear: bool = True, **hints: Any) -> None:
-        reduce(buffer, out, kind, dim, clear, **hints)
+    def reduction(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        *,
+        nan_propagate: bool | None = None,
+        **hints: Any,
+    ) -> None:
+        ignore_hints(f"reduce_{kind}", hints)
+        reduce(buffer, out, kind, dim, clear, nan_propagate=nan_propagate)
 
     return reduction
 
@@ -104,39 +166,9 @@ reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ("bitand", "bitor",
 
 def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False) -> None:
     """In place, unless there is a `dst`."""
-    regions = _record(src), _record(src if dst is None else dst)
-    current().emit(
-        ir.Statement.cumulative_sum, *regions, constant_of(dim, "the axis of a sum"), bool(reverse)
-    )
-
-
-def _atomic(combiner: ir.Combiner) -> Callable[..., Value | None]:
-    def atomic(
-        dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, **hints: Any
-    ) -> Value | None:
-        ignore_hints("atomic", hints)
-        if memory_order not in (None, "relaxed"):
-            raise UserError(f"atomics are relaxed, and cannot be {memory_order!r}.")
-        translation = current()
-        if isinstance(dst, Buffer) and is_scalar(value) and all(type(n) is int and n == 1 for n in dst.shape):
-            dst = dst[(0,) * len(dst.shape)]
-        if not isinstance(dst, Element | Variable) or not is_scalar(value):
-            if return_prev:
-                raise UserError("an atomic on a whole tile cannot return what was there.")
-            translation.emit(ir.Statement.copy, _record(value), _record(dst), combiner)
-            return None
-        fields = combiner, dst.buffer.id, [term_of(each) for each in dst.indices], term_of(value)
-        if not return_prev:
-            translation.emit(ir.Statement.atomic, *fields)
-            return None
-        previous = translation.variable("previous", dst.dtype.core)
-        translation.emit(ir.Statement.atomic, *fields, previous)
-        return Computed(ir.Term.read(previous, dst.dtype.core))
-
-    return atomic
-
-
-atomic_add, atomic_max, atomic_min = map(_atomic, (ir.Combiner.sum, ir.Combiner.max, ir.Combiner.min))
+    axis, sums = constant_of(dim, "the axis of a sum"), region_of(src if dst is None else dst)
+    with region_of(src).recording() as source, sums.recording(reads=False, writes=True) as target:
+        current().emit(ir.Statement.cumulative_sum, source, target, axis, bool(reverse))
 
 
 def print(obj: Any = None, msg: str = "") -> None:
@@ -145,6 +177,10 @@ def print(obj: Any = None, msg: str = "") -> None:
         obj, msg = None, obj
     if isinstance(obj, Region):
         raise UserError("T.print takes a whole buffer or one element, not a slice.")
+    if isinstance(obj, Buffer) and not obj.is_recordable:
+        raise UserError(
+            f"T.print cannot take the view '{obj.name}' whole. Print its elements, or the tile itself."
+        )
     subject = [] if obj is None else [obj.id if isinstance(obj, Buffer) else term_of(obj)]
     current().emit(ir.Statement.print, str(msg), *subject)
 

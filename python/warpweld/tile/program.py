@@ -9,12 +9,12 @@ from typing import Any
 from warpweld._core import tile as ir
 from warpweld.errors import UserError, callers_frame
 from warpweld.host import outside_dynamo
-from warpweld.tile.buffers import Argument, Tensor
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.buffers import Argument
 from warpweld.tile.interpreter import Interpreter
+from warpweld.tile.parameters import Tensor
 from warpweld.tile.source import Source, source_of, visible_names
 from warpweld.tile.translation import LocatedError, Translation, located
-from warpweld.tile.values import Symbol
+from warpweld.tile.values import DataType, Symbol
 
 
 class PrimFunc:
@@ -24,11 +24,15 @@ class PrimFunc:
         if not translation.kernels:
             raise located(translation.location, f"'{translation.name}' has no `with T.Kernel(...)`.")
         self.name, self.location = translation.name, translation.location
-        self.parameters = [each.value for each in translation.parameters]
+        self.parameters = [
+            each.value for each in translation.parameters if isinstance(each.value, Argument | Symbol)
+        ]
+        self.workspaces = [each for each in translation.workspaces if isinstance(each, Argument)]
+        self.rules = translation.rules
         with translation.activated():
             tensors = [
                 ir.TileTensor(each.record(), str(each.shape), each.aliasing)
-                for each in self.parameters
+                for each in (*self.parameters, *self.workspaces)
                 if isinstance(each, Argument)
             ]
         scalars = [
@@ -62,9 +66,11 @@ def declare_parameter(
 ) -> Argument | Symbol:
     value: Argument | Symbol
     if isinstance(annotation, Tensor):
-        value = Argument(name, annotation)
+        value = annotation.argument(name)
     elif isinstance(annotation, DataType) or any(annotation is each for each in (int, float, bool)):
         value = Symbol(name, DataType(DataType(annotation).core), is_argument=True)
+        if value.dtype.is_float and value.dtype.bytes == 1:
+            raise UserError(f"a scalar argument cannot be {value.dtype}. Pass a float32, and convert it.")
     else:
         raise UserError(f"the parameter '{name}' needs a type, such as T.Tensor((n,), 'float32') or T.int32.")
     translation.add_parameter(name, value, position)

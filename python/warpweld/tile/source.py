@@ -28,6 +28,15 @@ def contains(nodes: Sequence[ast.AST], kind: Any) -> bool:
     return any(isinstance(node, kind) for node in own_nodes(nodes))
 
 
+def jumps_out(nodes: Sequence[ast.AST]) -> bool:
+    """Whether a `break` or `continue` among them belongs to a loop around them."""
+    return any(
+        isinstance(node, ast.Break | ast.Continue)
+        or (isinstance(node, ast.If | ast.With) and jumps_out(list(ast.iter_child_nodes(node))))
+        for node in nodes
+    )
+
+
 def assigned(nodes: Sequence[ast.AST]) -> set[str]:
     return {
         node.name if isinstance(node, ast.FunctionDef) else node.id
@@ -96,7 +105,8 @@ class Source:
                 self._trace_liveness(node.body, live | self.carried[node])
                 live = live | self.carried[node] | _read(head)
             elif isinstance(node, ast.With):
-                live = _read(*node.items) | (self._trace_liveness(node.body, live) - assigned(node.items))
+                inner = self._trace_liveness(node.body, live) - assigned(node.items)
+                live = live | _read(*node.items) | inner  # Some threads skip a T.ws.
             else:
                 live = _read(node) | (live - assigned([node]))
         return live

@@ -19,9 +19,8 @@ from torch.compiler import is_dynamo_compiling
 from warpweld import host
 from warpweld.errors import UserError
 from warpweld.tile import tracing
-from warpweld.tile.dtypes import DataType
 from warpweld.tile.kernel import JITKernel
-from warpweld.tile.values import Symbol, Value
+from warpweld.tile.values import DataType, Symbol, Value
 
 _PLAIN_TYPES = frozenset((int, str, type(None)))
 _by_serial: weakref.WeakValueDictionary[int, Specializer] = weakref.WeakValueDictionary()

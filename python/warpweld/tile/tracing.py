@@ -12,7 +12,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,7 @@ from torch import Tensor
 from warpweld import host
 from warpweld.errors import UserError
 from warpweld.tile.buffers import Argument
-
-if TYPE_CHECKING:
-    from warpweld.tile.kernel import JITKernel
+from warpweld.tile.launcher import Launcher
 
 # A kernel's key, and for each argument its name and a letter: a tensor, an integer or a real.
 Handle = tuple[str, tuple[str, ...], str]
@@ -30,12 +28,12 @@ Handle = tuple[str, tuple[str, ...], str]
 _READ = -1  # For a place among what is written.
 _WHOLE = -1  # For a view's number of axes.
 
-_kernels: weakref.WeakValueDictionary[str, JITKernel] = weakref.WeakValueDictionary()
-_traced: dict[str, JITKernel] = {}  # A compiled graph holds only the key.
+_kernels: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictionary()
+_traced: dict[str, Launcher] = {}  # A compiled graph holds only the key.
 _serials = itertools.count()
 
 
-def register(kernel: JITKernel) -> Handle:
+def register(kernel: Launcher) -> Handle:
     # A graph in a cache on disk may meet another kernel under the same key, but only one that it suits.
     interface = [
         (each.shape, each.strides, each.dtype, each in kernel.written)
@@ -46,10 +44,7 @@ def register(kernel: JITKernel) -> Handle:
     digest = hashlib.sha256(repr((kernel.names, interface)).encode()).hexdigest()[:16]
     key = f"{kernel.prim_func.name}_{next(_serials)}_{digest}"
     _kernels[key] = kernel
-    kinds = "".join(
-        "t" if isinstance(each, Argument) else "r" if each.dtype.is_float else "i" for each in kernel.inputs
-    )
-    return key, kernel.names, kinds
+    return key, kernel.names, kernel.kinds
 
 
 def is_watched(argument: Any) -> bool:
@@ -73,10 +68,10 @@ def call(handle: Handle, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _arguments(
-    kernel: JITKernel, tensors: Sequence[Tensor], integers: Sequence[Any], reals: Sequence[float]
+    kernel: Launcher, tensors: Sequence[Tensor], integers: Sequence[Any], reals: Sequence[float]
 ) -> list[Any]:
     sources = {"t": iter(tensors), "i": iter(integers), "r": iter(reals)}
-    return [next(sources[kind]) for kind in kernel.handle[2]]
+    return [next(sources[kind]) for kind in kernel.kinds]
 
 
 def _empty_outputs(

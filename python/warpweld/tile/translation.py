@@ -6,15 +6,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from warpweld._core import DType, Expr
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
+from warpweld.tile.dtypes import ElementType
+from warpweld.tile.rules import WARPWELD
 
-if TYPE_CHECKING:
-    from warpweld.tile.buffers import Buffer
-    from warpweld.tile.values import Formula, Symbol
+
+class Declared(Protocol):
+    """A buffer or a symbol."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> ElementType: ...
+
+
+class Recorded(Declared, Protocol):
+    """A buffer."""
+
+    def record(self) -> ir.TileBuffer: ...
 
 
 class LocatedError(UserError):
@@ -49,19 +62,22 @@ class KernelState:
 
     grid: list[Any]
     threads: tuple[int, int, int]
-    buffers: list[Buffer]
+    buffers: list[Recorded]
     body: Block
     block: Block  # The one that is being filled.
     variables: list[ir.TileVariable] = field(default_factory=list)
     order: ir.BlockOrder = field(default_factory=lambda: ir.BlockOrder(0, True))
     resident_blocks: int = 0
-    arrangements: dict[Buffer, ir.Arrangement] = field(default_factory=dict)
+    arrangements: dict[Recorded, ir.Arrangement] = field(default_factory=dict)
+    barriers: list[int] = field(default_factory=list)  # How many arrivals end a phase of each.
+    is_specialised: bool = False
+    open_parallel_loops: int = 0
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    value: Buffer | Symbol
+    value: Declared
     location: ir.Location
     position: int
 
@@ -71,18 +87,21 @@ class Translation:
         self.name = name
         self.location = location  # Of the statement that is being translated.
         self.parameters: list[Parameter] = []  # By position.
-        self.symbols: dict[str, Symbol] = {}  # In the order of their ids. One name is one size.
+        self.symbols: dict[str, Declared] = {}  # In the order of their ids. One name is one size.
         self.requirements: list[ir.TileRequirement] = []
         self.kernels: list[ir.TileFunction] = []
         self.open_kernel: KernelState | None = None
-        self.terms: dict[Formula, ir.Term] = {}
+        self.rules = WARPWELD  # Of the last kernel that was opened.
+        self.workspaces: list[Recorded] = []  # They follow the parameters.
+        self.sources: list[str] = []  # C++ for the kernels to call.
+        self.terms: dict[object, ir.Term] = {}  # Of formulas.
         self.containers_read: list[tuple[Any, list[Any]]] = []  # By this statement, with what they held.
         # Lists and dicts by id, with where they were made.
         self.homes: dict[int, tuple[Any, Block | None]] = {}
 
         # For a function that takes its tensors directly: what `T.const` gives, and what `T.empty` has made.
         self.constants: dict[str, Any] | None = None
-        self.outputs: list[Buffer] = []
+        self.outputs: list[Recorded] = []
 
     @property
     def kernel(self) -> KernelState:
@@ -90,18 +109,27 @@ class Translation:
             raise UserError("this belongs inside `with T.Kernel(...)`.")
         return self.open_kernel
 
-    def add_parameter(self, name: str, value: Buffer | Symbol, position: int) -> None:
+    def check_no_kernel_yet(self, subject: str) -> None:
         if self.kernels or self.open_kernel:
-            raise UserError(f"'{name}' must be declared before the first T.Kernel.")
+            raise UserError(f"{subject} must be declared before the first T.Kernel.")
+
+    def add_parameter(self, name: str, value: Declared, position: int) -> None:
+        self.check_no_kernel_yet(f"'{name}'")
         self.parameters.append(Parameter(name, value, self.location, position))
         self.parameters.sort(key=lambda parameter: parameter.position)
 
-    def symbol_id(self, symbol: Symbol) -> int:
+    def symbol_id(self, symbol: Declared) -> int:
         self.symbols.setdefault(symbol.name, symbol)
         return list(self.symbols).index(symbol.name)
 
     def require(self, condition: int | Expr, message: str) -> None:
         self.requirements.append(ir.TileRequirement(condition, message, self.location))
+
+    def insist(self, condition: int | Expr, problem: str) -> None:
+        """At once if the sizes are constants, and otherwise at each call."""
+        if isinstance(condition, int) and not condition:
+            raise UserError(f"{problem}.")
+        self.require(condition, problem)
 
     def variable(self, name: str, dtype: DType) -> int:
         self.kernel.variables.append(ir.TileVariable(name, dtype))

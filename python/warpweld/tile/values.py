@@ -17,14 +17,22 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from warpweld._core import Expr, ScalarOp
+from warpweld._core import DType, Expr, ScalarOp
 from warpweld._core import tile as ir
 from warpweld.errors import UserError
-from warpweld.tile.dtypes import DataType
+from warpweld.tile.dtypes import ElementType
+from warpweld.tile.rules import WARPWELD
 from warpweld.tile.translation import active, current
 
 # Larger expressions become variables, so that one which is used twice at each step does not grow without bound.
 _MOST_NODES = 256
+
+
+class DataType(ElementType):
+    """Calling it converts a value: `T.float32(x)`."""
+
+    def __call__(self, value: Any) -> Value:
+        return cast(value, self)
 
 
 def _binary(op: ScalarOp) -> Callable[[Value, Any], Value]:
@@ -97,6 +105,9 @@ class Value:
 
     def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
         return self // divisor, self % divisor
+
+    def __repr__(self) -> str:
+        return f"a scalar of {self.dtype}"
 
     def _refuse(self, wanted: str, remedy: str) -> NoReturn:
         raise UserError(
@@ -193,6 +204,9 @@ class Formula(Value):
         operands = [evaluate(each, symbols) for each in self._operands]
         return operands[0] if isinstance(self._op, DataType) else _SIZE_OPERATORS[self._op][1](*operands)
 
+    def symbols(self) -> set[str]:
+        return symbols_in(self._operands)
+
     def __repr__(self) -> str:
         if isinstance(self._op, ScalarOp) and self._op in _SIZE_OPERATORS:
             return _SIZE_OPERATORS[self._op][0].format(*self._operands)
@@ -232,12 +246,19 @@ class Symbol(Formula):
     def evaluate(self, symbols: Mapping[str, Any]) -> Any:
         return symbols.get(self.name, 0)
 
+    def symbols(self) -> set[str]:
+        return {self.name}
+
     def __repr__(self) -> str:
         return self.name
 
 
 def evaluate(size: Any, symbols: Mapping[str, Any]) -> Any:
     return size.evaluate(symbols) if isinstance(size, Formula) else size
+
+
+def symbols_in(sizes: Sequence[Any]) -> set[str]:
+    return {name for size in sizes if isinstance(size, Formula) for name in size.symbols()}
 
 
 def is_number(x: Any) -> bool:
@@ -268,12 +289,37 @@ def term_of(x: Any) -> ir.Term:
     raise UserError(f"a scalar is needed here, not {x!r}.")
 
 
+def adapted(operands: Sequence[Any], terms: list[ir.Term]) -> list[ir.Term]:
+    """The core promotes an operator's terms so that no value is lost. The rules may say otherwise of integers."""
+    rules = getattr(active.get(), "rules", WARPWELD)
+    dtypes = [DataType(term.dtype) for term, each in zip(terms, operands, strict=True) if not is_number(each)]
+    if not dtypes or not all(dtype.is_integer for dtype in dtypes):
+        return terms
+    widest = max(dtypes, key=lambda dtype: (dtype.bytes, dtype.is_unsigned))
+
+    def adapts(operand: Any) -> bool:
+        if not is_number(operand):
+            return rules.prefers_unsigned and widest.is_unsigned
+        # An int32 beside a uint32 would make it an int64.
+        is_weak = rules.adapts_literals or widest == "uint32"
+        return is_weak and isinstance(operand, numbers.Integral) and widest.holds(int(operand))
+
+    return [
+        ir.Term.cast(term, widest.core) if adapts(each) else term
+        for term, each in zip(terms, operands, strict=True)
+    ]
+
+
 def _term_of_operation(op: ScalarOp | DataType, operands: Sequence[Any]) -> ir.Term:
     if isinstance(op, ScalarOp):
-        return ir.Term.apply(op, [term_of(each) for each in operands])
+        terms, first = [term_of(each) for each in operands], 1 if op == ScalarOp.where else 0
+        return ir.Term.apply(op, terms[:first] + adapted(operands[first:], terms[first:]))
     if is_number(operands[0]):
         number = _plain(operands[0])
-        return ir.Term.constant(ctypes.c_float(number).value if op == "float32" else number, op.core)
+        if op.is_float and op.bytes == 1:  # The rules say how it rounds.
+            return ir.Term.cast(ir.Term.number(float(number)), op.core)
+        is_single = op.core == DType.float32
+        return ir.Term.constant(ctypes.c_float(number).value if is_single else number, op.core)
     return ir.Term.cast(term_of(operands[0]), op.core)
 
 
@@ -299,8 +345,12 @@ def dtype_of(x: Any) -> DataType:
 
 def common_dtype(dtypes: Sequence[DataType]) -> DataType:
     """What arithmetic converts values of these dtypes to."""
-    terms = [ir.Term.constant(0, dtype.core) for dtype in dtypes]
-    return DataType(functools.reduce(lambda a, b: ir.Term.apply(ScalarOp.maximum, [a, b]), terms).dtype)
+    return DataType(functools.reduce(ir.promoted, [dtype.core for dtype in dtypes]))
+
+
+def as_index(x: Any) -> Any:
+    """So that arithmetic on it does not wrap early, under any rules."""
+    return cast(x, common_dtype([x.dtype, DataType(int)])) if isinstance(x, Value) else x
 
 
 def size_of(x: Any, what: str) -> int | Expr:

@@ -46,7 +46,7 @@ __device__ __forceinline__ Wide<T> atomic_add(T* element, Wide<T> value) {
 
 template <class T>
 __device__ __forceinline__ Wide<T> atomic_max(T* element, Wide<T> value) {
-  if constexpr (same<T, int> || same<T, i64>)
+  if constexpr (same<T, int> || same<T, u32> || same<T, i64>)
     return atomicMax(element, value);
   else
     return atomic_update(element, [&](Wide<T> old) { return maximum(old, value); });
@@ -54,7 +54,7 @@ __device__ __forceinline__ Wide<T> atomic_max(T* element, Wide<T> value) {
 
 template <class T>
 __device__ __forceinline__ Wide<T> atomic_min(T* element, Wide<T> value) {
-  if constexpr (same<T, int> || same<T, i64>)
+  if constexpr (same<T, int> || same<T, u32> || same<T, i64>)
     return atomicMin(element, value);
   else
     return atomic_update(element, [&](Wide<T> old) { return minimum(old, value); });

@@ -35,6 +35,18 @@ struct TileRing {
   }
 };
 
+// Makes the current phase wait for `bytes` more. It is no arrival.
+__device__ __forceinline__ void barrier_add_bytes(Barrier barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier.address.bits), "r"(bytes)
+               : "memory");
+}
+
+// __syncthreads for some of a block's warps.
+template <int Id, int Threads>
+__device__ __forceinline__ void synchronize_crew() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
+
 // A thread's copy of an aligned vector, of which `lanes` exist if any does. The rest become zero.
 template <int Lanes, class T, class Int>
 __device__ __forceinline__ void copy_async(T* target, const T* base, Int offset, bool exists, int lanes) {

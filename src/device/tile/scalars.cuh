@@ -10,6 +10,10 @@ __device__ __forceinline__ Wide<To> reinterpret(Wide<From> value) {
   return widen(copy_bits<To>(narrow<From>(value)));
 }
 
+__device__ __forceinline__ e5m2 saturated_e5m2(float value) {
+  return e5m2(u8(saturated_float8<e5m2>(value)));
+}
+
 enum class Lane { Numbered, Xor, Down, Up };
 
 // The value that another lane has. The whole warp calls it.

@@ -27,7 +27,14 @@ struct Emitter {
   std::map<BufferId, Expr> stages = {};  // The one that a tile stands for, unless it is the first.
   std::map<int, Value> rings = {};       // Those that have barriers.
   std::map<std::tuple<BufferId, BufferId, std::vector<int>>, Value> maps = {};  // By argument, tile and axes.
-  std::optional<Expr> warp = {};         // Known to ptxas to be the same in all lanes.
+  std::optional<Value> barriers = {};                                           // The function's own.
+
+  // Those who run this point, and a thread's and a warp's number among them.
+  Crew crew;
+  Expr thread;
+  std::optional<Expr> warp = {};  // Known to ptxas to be the same in all lanes.
+  std::map<Crew, int> named_barriers = {};
+
   std::vector<const Block*> loops = {};  // The bodies around this point, innermost last.
 
   // A narrow fragment holds floats. These may hold more digits than they should, and are rounded when read.
@@ -47,6 +54,9 @@ struct Emitter {
   Value value(const Term& term);
   Value condition(const Term& term);
   Value unrounded(const Term& term, DType dtype);  // For a store that rounds to `dtype` itself.
+
+  Value convert(const Value& value, DType dtype);
+  void synchronize();  // The crew.
 
   // A null condition holds.
   void when(const Term& holds, const KernelBuilder::Body& then, const KernelBuilder::Body& otherwise = {});
@@ -75,5 +85,10 @@ void emit(Emitter& e, const statement::Fetch& fetch);
 void emit(Emitter& e, const statement::Await& await);
 void emit(Emitter& e, const statement::Release& release);
 void emit(Emitter& e, const statement::Send& send);
+void emit(Emitter& e, const statement::StartCopy& start);
+void emit(Emitter& e, const statement::Arrive& arrival);
+void emit(Emitter& e, const statement::Wait& wait);
+void emit(Emitter& e, const statement::Specialised& specialised);
+void emit(Emitter& e, const statement::Call& call);
 
 }  // namespace warpweld::tile

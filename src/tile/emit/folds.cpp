@@ -3,6 +3,7 @@
 // bit.
 #include <limits>
 
+#include "base/wrapping.h"
 #include "tile/emit/emitter.h"
 
 namespace warpweld::tile {
@@ -16,7 +17,7 @@ Value neutral(Combiner combiner, DType dtype) {
     return literal(std::int64_t{combiner == Combiner::And ? -1 : 0}, dtype);
   if (is_float(dtype))
     return literal((is_greatest ? 1 : -1) * std::numeric_limits<double>::infinity(), dtype);
-  if (dtype == DType::UInt8) return literal(std::int64_t{is_greatest ? 255 : 0}, dtype);
+  if (is_unsigned(dtype)) return literal(is_greatest ? wrapped(-1, dtype) : 0, dtype);
   const std::int64_t greatest = std::numeric_limits<std::int64_t>::max() >> (64 - 8 * size_of(dtype));
   return literal(is_greatest ? greatest : -greatest - 1, dtype);
 }
@@ -36,7 +37,7 @@ class FoldEmitter {
   void emit() {
     combine_own();
     Layout others;  // Its slots count the threads that shuffles do not reach, and move a thread's number.
-    Expr first = b_.thread_index();
+    Expr first = e_.thread;
     std::int64_t unit = 1;
     for (int position = 0; position < std::ssize(from_.thread); unit *= from_.thread[position++].base) {
       const Digit& digit = from_.thread[position];
@@ -46,7 +47,7 @@ class FoldEmitter {
                   [&] { take_in(total_, b_.function(from_lane, "Lane::Xor")({total_, e_.int32(unit)})); });
       } else {
         others.slot.push_back({digit.base, 0, unit});
-        first = first - b_.thread_index() / unit % digit.base * unit;
+        first = first - e_.thread / unit % digit.base * unit;
       }
     }
     if (fold_.exchange) exchange(first, others);
@@ -64,7 +65,7 @@ class FoldEmitter {
     const Expr slot = b_.counter("slot", count_of(from_.slot));
     std::vector<Expr> rest = coordinates(from_, shape.size(), 0, slot);
     rest.erase(rest.begin() + fold_.axis);
-    const Expr along = coordinates(from_, shape.size(), b_.thread_index(), slot)[fold_.axis];
+    const Expr along = coordinates(from_, shape.size(), e_.thread, slot)[fold_.axis];
     b_.unroll(result_, [&] { b_.assign(total_, neutral(fold_.combiner, dtype_)); });
     b_.unroll(slot, [&] {
       b_.when(less(along, shape[fold_.axis]),
@@ -74,10 +75,10 @@ class FoldEmitter {
 
   void exchange(const Expr& first_thread, const Layout& others) {
     const auto partial = [&](const Expr& thread) {
-      return e_.buffers.at(*fold_.exchange)[e_.int32(result_ * b_.threads() + thread)];
+      return e_.buffers.at(*fold_.exchange)[e_.int32(result_ * e_.crew.count + thread)];
     };
-    b_.unroll(result_, [&] { b_.assign(partial(b_.thread_index()), total_); });
-    b_.synchronize();
+    b_.unroll(result_, [&] { b_.assign(partial(e_.thread), total_); });
+    e_.synchronize();
     const Expr first = b_.define("first", first_thread), other = b_.counter("other", count_of(others.slot));
     b_.unroll(result_, [&] {
       b_.assign(total_, neutral(fold_.combiner, dtype_));

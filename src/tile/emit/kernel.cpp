@@ -69,7 +69,7 @@ void bind_threads(Emitter& e) {
     e.axes[thread_axis(axis)] = rest % e.draft.function.threads[axis];
     rest = rest / e.draft.function.threads[axis];
   }
-  if (contains<Product, Fetch, Send>(e.draft.function.body) && e.draft.has_whole_warps()) {
+  if (contains<Product, Fetch, Send, StartCopy>(e.draft.function.body) && e.draft.has_whole_warps()) {
     const Value warp =
         e.b.constant("warp", e.b.index_type(), e.b.function({"tile/scalars.cuh", "warp_index"})({}));
     e.warp = e.b.as_index(warp, 0, e.draft.threads() / warp_size - 1);
@@ -80,7 +80,7 @@ void bind_threads(Emitter& e) {
 int checked_count(const Buffer& buffer, std::int64_t count) {
   if (count > most_held_elements) {
     fail(buffer.location,
-         concat("each thread would hold ", count, " elements of '", buffer.name, "', and can hold ",
+         concat("each thread would hold ", count, " elements of ", describe(buffer), ", and can hold ",
                 most_held_elements, ". Use a smaller tile or more threads."));
   }
   return static_cast<int>(count);
@@ -93,9 +93,12 @@ Value declare(Emitter& e, BufferId id, Use use) {
   switch (buffer.scope) {
     case Scope::Global: {
       const bool is_written = use == Use::Written;
-      const Type type = concat(is_written ? "" : "const ", type_of(buffer.dtype), "*",
-                               e.draft.is_restrict[index_of(id)] ? " __restrict__" : "");
-      return e.b.parameter(name, type, argument::Pointer{id, is_written});
+      const Type type = concat(is_written ? "" : "const ", type_of(buffer.dtype), "*");
+      if (buffer.viewed)
+        return e.b.variable(name, type,
+                            word("reinterpret_cast<" + type + ">")({e.buffers.at(*buffer.viewed)}));
+      return e.b.parameter(name, type + (e.draft.is_restrict[index_of(id)] ? " __restrict__" : ""),
+                           argument::Pointer{id, is_written});
     }
     case Scope::Shared:
       return e.b.shared_at(name, type_of(buffer.dtype), e.draft.shared.at(id).start,
@@ -135,6 +138,8 @@ Emitter::Emitter(const Draft& draft)
     : draft(draft),
       indices(draft),
       b(draft.index_dtype, draft.threads()),
+      crew(draft.function.whole_block()),
+      thread(b.thread_index()),
       unrounded_fragments(find_unrounded_fragments(draft)) {}
 
 KernelSource emit_kernel(const Draft& draft) {
@@ -150,8 +155,11 @@ KernelSource emit_kernel(const Draft& draft) {
   emit_rings(e);
   emit_block(e, function.body);
   const std::string name = letters_of(function.name);
-  return std::move(e.b).finish(name.ends_with("kernel") ? name : name + "_kernel", {.blocks = {blocks, 1, 1}},
-                               function.resident_blocks);
+  KernelSource kernel = std::move(e.b).finish(name.ends_with("kernel") ? name : name + "_kernel",
+                                              {.blocks = {blocks, 1, 1}}, function.resident_blocks);
+  if (!function.prelude.empty())
+    kernel.source = concat("#include \"tile/prelude.cuh\"\n", function.prelude, "\n", kernel.source);
+  return kernel;
 }
 
 }  // namespace warpweld::tile

@@ -212,7 +212,7 @@ std::vector<Expr> extents_of(Emitter& e, const Parallel& loop) {
 
 // Consecutive threads take consecutive groups of lanes.
 void emit_in_rotation(Emitter& e, const Parallel& loop) {
-  const int threads = e.draft.threads();
+  const int threads = e.crew.count;
   const std::vector<Expr> extents = extents_of(e, loop);
   const Grain grain = grain_of(e.draft, e.indices, loop);
   const Expr points = product(extents);
@@ -229,8 +229,7 @@ void emit_in_rotation(Emitter& e, const Parallel& loop) {
                       : steps > 0 && steps / 2 <= batch_steps ? static_cast<int>(steps)
                                                               : batch_steps;
   e.b.loop("batch", 0, ceil_div(groups, std::int64_t{at_once} * threads), 1, [&](const Expr& batch) {
-    const Expr step = e.b.counter("step", at_once),
-               group = (batch * at_once + step) * threads + e.b.thread_index();
+    const Expr step = e.b.counter("step", at_once), group = (batch * at_once + step) * threads + e.thread;
     const Sweep sweep{.body = loop.body,
                       .counters = loop.counters,
                       .fast_axis = grain.axis,
@@ -261,7 +260,7 @@ void emit_in_layout(Emitter& e, const Parallel& loop, const Layout& layout) {
   const int lanes = has_neighbours ? count_lanes(e, layout, fast_axis, loop.extents[fast_axis]) : 1;
   const int steps = count_of(layout.slot) / lanes;
   const int at_once = count_of(layout.slot) <= most_slots_at_once ? steps : 1;
-  const Expr is_first = holds_first_copy(layout, e.b.thread_index());
+  const Expr is_first = holds_first_copy(layout, e.thread);
   const bool all_copies_run = std::ranges::any_of(accesses(loop.body), [&](const Access& access) {
     return access.writes() && e.draft[access.buffer].scope == Scope::Fragment;
   });
@@ -274,7 +273,7 @@ void emit_in_layout(Emitter& e, const Parallel& loop, const Layout& layout) {
                   .fast_axis = fast_axis,
                   .lanes = lanes,
                   .step = step,
-                  .point = coordinates(layout, extents.size(), e.b.thread_index(), slot),
+                  .point = coordinates(layout, extents.size(), e.thread, slot),
                   .first_thread_point = coordinates(layout, extents.size(), 0, slot)};
       for (std::size_t axis = 0; axis < extents.size(); ++axis)
         sweep.exists *= less(sweep.point[axis], extents[axis]);

@@ -13,6 +13,7 @@ constexpr DeviceName to_operand{"mma.cuh", "to_operand"};
 constexpr DeviceName load_matrices{"mma.cuh", "load_matrices"};
 constexpr DeviceName load_matrices_transposed{"mma.cuh", "load_matrices_transposed"};
 constexpr DeviceName mma{"mma.cuh", "mma"};
+constexpr DeviceName float8_mma{"float8_mma.cuh", "float8_mma"};
 constexpr DeviceName wgmma_fence{"wgmma.cuh", "wgmma_fence"};
 constexpr DeviceName wgmma_commit{"wgmma.cuh", "wgmma_commit"};
 constexpr DeviceName wgmma_wait{"wgmma.cuh", "wgmma_wait"};
@@ -110,10 +111,13 @@ class ProductEmitter {
 
   void by_warps() {
     if (gemm_.clear) clear_sums();
+    const DType left_dtype = e_.draft[gemm_.a.buffer].dtype;
+    const Value instruction = is_float8(left_dtype) ? b_.function(float8_mma, type_of(left_dtype), element_)
+                                                    : b_.function(mma, element_);
     const Expr step = b_.counter("step", steps_), band = b_.counter("band", bands_);
     const std::vector<Expr> corner = corner_of(*e_.warp, band);
     // A lane names a row of one of four matrices, which lie two by two.
-    const Expr lane = b_.thread_index() % warp_size;
+    const Expr lane = e_.thread % warp_size;
     const Expr minor = lane / matrix_rows % 2, major = lane / (2 * matrix_rows);
     b_.unroll(step, [&] {
       const Value left = left_ ? b_.array("left", "u32", {bands_, step_registers})[b_.integer(band)]
@@ -130,8 +134,8 @@ class ProductEmitter {
         const Expr block = b_.counter("block", count);
         b_.unroll(band, [&] {
           b_.unroll(block, [&] {
-            b_.evaluate(b_.function(mma, element_)(
-                {sums_at(band, first + block), left, infix(right, "+", b_.integer(2 * block))}));
+            b_.evaluate(
+                instruction({sums_at(band, first + block), left, infix(right, "+", b_.integer(2 * block))}));
           });
         });
       };
@@ -172,7 +176,7 @@ class ProductEmitter {
   // Each eight lanes name the eight rows of 16 bytes at their own `outer` and `depth`.
   void load(const Value& registers, const Operand& operand, const Expr& outer, const Expr& depth) {
     std::vector<Expr> row = operand.at(outer, depth);
-    row[row.size() - 2] += b_.thread_index() % matrix_rows;
+    row[row.size() - 2] += e_.thread % matrix_rows;
     b_.evaluate(b_.function(operand.is_summed_along_rows ? load_matrices : load_matrices_transposed)(
         {registers, e_.address(operand.buffer, row)}));
   }

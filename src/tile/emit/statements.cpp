@@ -107,12 +107,12 @@ class StatementEmitter {
   void operator()(const Continue&) const { b_.evaluate(word("continue")); }
 
   void operator()(const Once& s) const {
-    b_.when(less(b_.thread_index(), 1), [&] { emit_block(e_, s.body); });
+    b_.when(less(e_.thread, 1), [&] { emit_block(e_, s.body); });
   }
 
   void operator()(const Synchronize& s) const {
     if (s.publishes) b_.evaluate(b_.function(cuh::proxy_fence)({}));
-    b_.synchronize();
+    e_.synchronize();
   }
 
   void operator()(const Print& s) const {
@@ -151,7 +151,7 @@ class StatementEmitter {
   std::string name_of(VariableId id) const { return identifier(e_.draft.function[id].name); }
 
   Value rounded(const Term& term, DType dtype) const {
-    return term->dtype == dtype ? e_.value(term) : b_.cast(e_.value(term), dtype);
+    return term->dtype == dtype ? e_.value(term) : e_.convert(e_.value(term), dtype);
   }
 
   void emit_loop_body(const Block& body) const {

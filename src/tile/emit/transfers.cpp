@@ -13,6 +13,8 @@ using namespace statement;
 constexpr DeviceName elected{"async_copy.cuh", "elected"};
 constexpr DeviceName barrier_arrive{"async_copy.cuh", "barrier_arrive"};
 constexpr DeviceName barrier_expect{"async_copy.cuh", "barrier_expect"};
+constexpr DeviceName barrier_wait{"async_copy.cuh", "barrier_wait"};
+constexpr DeviceName barrier_init{"async_copy.cuh", "barrier_init"};
 constexpr DeviceName bulk_load{"async_copy.cuh", "bulk_load"};
 constexpr DeviceName bulk_store{"async_copy.cuh", "bulk_store"};
 constexpr DeviceName bulk_commit{"async_copy.cuh", "bulk_commit"};
@@ -22,6 +24,7 @@ constexpr DeviceName tensor_map_type{"tensor_copy.cuh", "TensorMap"};
 constexpr DeviceName tensor_load{"tensor_copy.cuh", "tensor_load"};
 constexpr DeviceName tensor_store{"tensor_copy.cuh", "tensor_store"};
 constexpr DeviceName ring_type{"tile/rings.cuh", "TileRing"};
+constexpr DeviceName barrier_add_bytes{"tile/rings.cuh", "barrier_add_bytes"};
 constexpr DeviceName copy_async{"tile/rings.cuh", "copy_async"};
 
 Expr turn_of(Emitter& e, const Term& turn) {
@@ -68,7 +71,7 @@ Value tensor_map(Emitter& e, const Copy& copy, const Transfer& transfer) {
   const Buffer& buffer = e.draft[box.buffer];
   Shape sides(box.corner.size(), 1);
   for (std::size_t i = 0; const std::int64_t side : box_sides(e.draft, transfer)) sides[box.axes[i++]] = side;
-  argument::TensorMap map{.buffer = box.buffer,
+  argument::TensorMap map{.buffer = e.draft.function.owner_of(box.buffer),
                           .written = copy.destination.buffer == box.buffer,
                           .dtype = buffer.dtype,
                           .swizzle_bytes = e.draft.shared.at(transfer.tile.buffer).swizzle_bytes};
@@ -118,14 +121,15 @@ void call(Emitter& e, DeviceName function, std::vector<Value> arguments = {},
 
 void when_elected(Emitter& e, const KernelBuilder::Body& body) { e.b.when(e.b.function(elected)({}), body); }
 
-void start_engine(Emitter& e, const std::vector<Copy>& copies, const Value& full) {
+// `announce` tells the barrier how many bytes are coming.
+void start_engine(Emitter& e, const std::vector<Copy>& copies, DeviceName announce, const Value& full) {
   std::vector<Transfer> transfers;
   std::int64_t bytes = 0;
   for (const Copy& copy : copies) {
     transfers.push_back(plan_transfer(e.draft, e.indices, copy));
     bytes += bytes_of(e.draft, transfers.back().tile);
   }
-  call(e, barrier_expect, {full, e.int32(bytes)});
+  call(e, announce, {full, e.int32(bytes)});
   for (std::size_t i = 0; i < transfers.size(); ++i) {
     const Transfer& transfer = transfers[i];
     if (transfer.route == Route::Bulk) {
@@ -147,7 +151,8 @@ void fetch_by_engine(Emitter& e, const Fetch& fetch, const Expr& turn) {
   when_elected(e, [&] {
     const Value full = e.b.constant("full", "Barrier", ring.member("full")({e.int32(turn)}));
     e.when(
-        fetch.wanted, [&] { start_engine(e, fetch.copies, full); }, [&] { call(e, barrier_arrive, {full}); });
+        fetch.wanted, [&] { start_engine(e, fetch.copies, barrier_expect, full); },
+        [&] { call(e, barrier_arrive, {full}); });
   });
 }
 
@@ -157,8 +162,8 @@ void fetch_by_threads(Emitter& e, const Transfer& transfer) {
   const Shape shape = transfer.tile.fixed_extents();
   const std::vector<Expr> extents(shape.begin(), shape.end());
   const std::int64_t groups = product(extents).constant_part() / transfer.lanes;
-  const Expr step = b.counter("step", static_cast<int>(divide_up(groups, b.threads()))),
-             group = step * b.threads() + b.thread_index();
+  const Expr step = b.counter("step", static_cast<int>(divide_up(groups, e.crew.count))),
+             group = step * e.crew.count + e.thread;
   const std::vector<Expr> offsets =
       point_of_group(group, extents, static_cast<int>(extents.size()) - 1, transfer.lanes);
   b.unroll(step, [&] {
@@ -179,6 +184,10 @@ void fetch_by_threads(Emitter& e, const Transfer& transfer) {
   });
 }
 
+Value barrier_at(Emitter& e, const Term& index) {
+  return infix(e.barriers.value(), "+", e.int32(e.index(index)));
+}
+
 }  // namespace
 
 void emit_rings(Emitter& e) {
@@ -190,15 +199,20 @@ void emit_rings(Emitter& e) {
     e.rings.emplace(id, e.b.constant("ring", e.b.use(ring_type, ring.stages), braces({barriers})));
     start += ring.barrier_bytes();
   }
-  if (e.rings.empty()) return;
-  e.b.when(less(e.b.thread_index(), 1), [&] {
+  const std::vector<int>& counts = e.draft.function.barriers;
+  if (!counts.empty())
+    e.barriers = e.b.shared_at("mbarriers", "u64", start, mbarrier_bytes * std::ssize(counts));
+  if (e.rings.empty() && counts.empty()) return;
+  e.b.when(less(e.thread, 1), [&] {
     for (const auto& [id, ring] : e.rings) {
-      const int releasing_warps = e.draft.rings[id].is_released ? e.b.threads() / warp_size : 0;
+      const int releasing_warps = e.draft.rings[id].is_released ? e.crew.count / warp_size : 0;
       e.b.evaluate(ring.member("initialise")({e.int32(releasing_warps)}));
     }
+    for (int id = 0; const int count : counts)
+      call(e, barrier_init, {barrier_at(e, integer(id++)), e.int32(count)});
     call(e, cuh::proxy_fence);
   });
-  e.b.synchronize();
+  e.synchronize();
 }
 
 void emit(Emitter& e, const Fetch& fetch) {
@@ -230,7 +244,7 @@ void emit(Emitter& e, const Await& await) {
   if (ring.is_bulk) return e.b.evaluate(e.rings.at(await.ring).member("await")({e.int32(turn)}));
   e.b.evaluate(e.b.function(cuh::vector_wait, ring.stages - 2)({}));
   if (e.draft.device.has_bulk_copy) call(e, cuh::proxy_fence);
-  e.b.synchronize();
+  e.synchronize();
 }
 
 void emit(Emitter& e, const Release& release) {
@@ -257,6 +271,26 @@ void emit(Emitter& e, const Send& send) {
       call(e, send.repeats ? bulk_wait : bulk_wait_read);  // A later turn may write the same place.
     });
   });
+}
+
+void emit(Emitter& e, const StartCopy& start) {
+  e.b.when(less(*e.warp, 1), [&] {
+    when_elected(e, [&] {
+      const Value barrier = e.b.constant("full", "Barrier", barrier_at(e, start.barrier));
+      start_engine(e, {start.copy}, barrier_add_bytes, barrier);
+    });
+    e.b.evaluate(word("__syncwarp")({}));  // No other lane's arrival may end the phase before that.
+  });
+}
+
+void emit(Emitter& e, const Arrive& arrival) {
+  if (arrival.publishes) call(e, cuh::proxy_fence);
+  call(e, barrier_arrive, {barrier_at(e, arrival.barrier)});
+}
+
+void emit(Emitter& e, const Wait& wait) {
+  const Term parity = tile::apply(ScalarOp::And, {cast(wait.parity, DType::Int32), integer(1)});
+  call(e, barrier_wait, {barrier_at(e, wait.barrier), e.value(parity)});
 }
 
 }  // namespace warpweld::tile

@@ -8,6 +8,7 @@ namespace {
 
 constexpr DeviceName flushed_exp2{"math.cuh", "flushed_exp2"};
 constexpr DeviceName reinterpret_bits{"tile/scalars.cuh", "reinterpret"};
+constexpr DeviceName saturated_e5m2{"tile/scalars.cuh", "saturated_e5m2"};
 constexpr DeviceName from_lane{"tile/scalars.cuh", "from_lane"};
 
 constexpr std::string_view lane_names[] = {"Lane::Numbered", "Lane::Xor", "Lane::Down", "Lane::Up"};
@@ -89,7 +90,7 @@ Value compute(Emitter& e, const Term& term) {
     case TermKind::Cast:
       return computed_as(term->operands[0]->dtype) == computed_as(term->dtype)
                  ? operand(0)
-                 : b.cast(operand(0), computed_as(term->dtype));
+                 : e.convert(operand(0), computed_as(term->dtype));
     case TermKind::Reinterpret:
       return b.function(reinterpret_bits, type_of(term->dtype),
                         type_of(term->operands[0]->dtype))({operand(0)});
@@ -116,6 +117,12 @@ Value Emitter::value(const Term& term) {
   return needs_rounding(*this, term) ? b.cast(result, term->dtype) : result;
 }
 
+Value Emitter::convert(const Value& value, DType dtype) {
+  if (dtype == DType::Float8E5M2 && draft.function.rules.saturates_e5m2)
+    return b.function(saturated_e5m2)({b.cast(value, DType::Float32)});
+  return b.cast(value, dtype);
+}
+
 Value Emitter::condition(const Term& term) {
   return term->dtype == DType::Bool ? value(term) : b.cast(value(term), DType::Bool);
 }
@@ -131,7 +138,7 @@ Value Emitter::unrounded(const Term& term, DType dtype) {
   if (term->dtype == dtype) return compute(*this, term);
   if (term->kind == TermKind::Constant && !is_float(term->dtype)) return compute(*this, cast(term, dtype));
   return computed_as(term->dtype) == computed_as(dtype) ? value(term)
-                                                        : b.cast(value(term), computed_as(dtype));
+                                                        : convert(value(term), computed_as(dtype));
 }
 
 }  // namespace warpweld::tile

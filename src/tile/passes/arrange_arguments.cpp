@@ -22,6 +22,12 @@ class Arranger {
     }
     if (auto* store = as<Store>(statement)) store->indices = place_of(store->buffer, store->indices);
     if (auto* atomic = as<Atomic>(statement)) atomic->indices = place_of(atomic->buffer, atomic->indices);
+    if (auto* call = as<Call>(statement)) {
+      for (auto& argument : call->arguments) {
+        if (auto* pointer = std::get_if<Pointer>(&argument))
+          pointer->indices = place_of(pointer->buffer, pointer->indices);
+      }
+    }
   }
 
  private:

@@ -28,7 +28,10 @@ class BoundsChecker {
       if (const auto* store = as<Store>(statement)) check(store->buffer, store->indices, statement.location);
       if (const auto* atomic = as<Atomic>(statement))
         check(atomic->buffer, atomic->indices, statement.location);
-      if (is<For, Parallel>(statement) && runs_fully(statement)) check(*blocks_of(statement).front());
+      for (const Pointer& pointer : pointers_of(statement))
+        check(pointer.buffer, pointer.indices, statement.location);
+      if (is<Specialised>(statement) || (is<For, Parallel>(statement) && runs_fully(statement)))
+        check(*blocks_of(statement).front());
     }
   }
 

@@ -12,7 +12,7 @@ bool has_wide_part(const Term& term) {
 }
 
 bool has_wide_index(const Statement& statement) {
-  if (is<For, Parallel, Copy, Reduce, CumulativeSum, Gemm>(statement))
+  if (is<For, Parallel, Copy, StartCopy, Reduce, CumulativeSum, Gemm, Call>(statement))
     return std::ranges::any_of(terms_of(statement), has_wide_part);
   if (const auto* fill = as<Fill>(statement))
     return has_wide_index({Copy{fill->destination, fill->destination}});

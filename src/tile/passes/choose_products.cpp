@@ -14,6 +14,10 @@ using namespace statement;
 
 constexpr std::int64_t most_warpgroup_columns = 256;
 
+bool is_fp8_factor(DType dtype) { return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2; }
+
+DType sum_dtype(DType result) { return is_float8(result) ? DType::Float32 : computed_as(result); }
+
 // Takes a zero fill of the accumulator out of the statements before a product.
 bool take_clearing(const Draft& draft, Block& before, BufferId accumulator) {
   const auto last = std::find_if(before.rbegin(), before.rend(), [&](const Statement& statement) {
@@ -31,7 +35,7 @@ bool take_clearing(const Draft& draft, Block& before, BufferId accumulator) {
 
 Term multiply_add(const Term& a, const Term& b, const Term& sum) {
   if (is_float(sum->dtype)) return tile::apply(ScalarOp::Fma, {a, b, sum});
-  const Term product = tile::apply(ScalarOp::Mul, {cast(a, std::max(a->dtype, sum->dtype)), b});
+  const Term product = tile::apply(ScalarOp::Mul, {cast(a, promoted(a->dtype, sum->dtype)), b});
   return tile::apply(ScalarOp::Add, {product, sum});
 }
 
@@ -54,7 +58,8 @@ class Products {
     });
   }
 
-  void replace(Gemm gemm, const Location& location, Block& out) {
+  void replace(Gemm gemm, int threads, const Location& location, Block& out) {
+    threads_ = threads;
     location_ = location;
     const Shape c = matrix_of(gemm.c).fixed_extents();
     const ProductSizes sizes{c[0], c[1], matrix_of(gemm.a).fixed_extents()[gemm.transpose_a ? 0 : 1]};
@@ -70,10 +75,13 @@ class Products {
  private:
   bool has_instruction(const Gemm& gemm) const {
     const DType element = draft_[gemm.a.buffer].dtype, sum = computed_as(draft_[gemm.c.buffer].dtype);
-    if (draft_[gemm.b.buffer].dtype != element) return false;
+    const DType other = draft_[gemm.b.buffer].dtype;
+    if (is_fp8_factor(element) && is_fp8_factor(other))
+      return sum == DType::Float32 && draft_.device.has_float8_mma;
+    if (other != element) return false;
     if (element == DType::Int8) return sum == DType::Int32;
-    return sum == DType::Float32 &&
-           (is_narrow_float(element) || (element == DType::Float32 && draft_.function.fast_math));
+    const bool allows_tf32 = gemm.allows_tf32 || draft_.function.fast_math;
+    return sum == DType::Float32 && (is_narrow_float(element) || (element == DType::Float32 && allows_tf32));
   }
 
   // Gives a region a new buffer that has the same values.
@@ -117,7 +125,7 @@ class Products {
   bool has_descriptor(const Region& region, bool is_summed_along_rows, std::int64_t width) {
     const DType dtype = draft_[region.buffer].dtype;
     const std::int64_t panel = widest_swizzle(draft_.shape(region.buffer), dtype) / size_of(dtype);
-    if (panel == 0) return false;
+    if (panel == 0 || is_addressed(draft_.function, region.buffer)) return false;
     if (is_summed_along_rows) return starts_on(region, swizzle_rows, step_bytes / size_of(dtype));
     const bool is_split = width != matrix_of(region).fixed_extents().back();
     return starts_on(region, swizzle_rows, panel) && (!is_split || width % panel == 0 || panel % width == 0);
@@ -125,10 +133,10 @@ class Products {
 
   std::optional<Layout> layout_for_warpgroups(const Gemm& gemm, const ProductSizes& sizes) {
     constexpr std::int64_t group_rows = std::int64_t{warpgroup_warps} * warp_rows;
-    if (!draft_.device.has_wgmma || draft_.threads() % (warpgroup_warps * warp_size) != 0 ||
+    if (!draft_.device.has_wgmma || threads_ % (warpgroup_warps * warp_size) != 0 ||
         sizes.m % group_rows != 0)
       return {};
-    Layout layout = accumulator_layout(draft_.threads(), sizes, [&](std::int64_t rows, std::int64_t columns) {
+    Layout layout = accumulator_layout(threads_, sizes, [&](std::int64_t rows, std::int64_t columns) {
       return rows < group_rows || columns <= most_warpgroup_columns;
     });
     const std::int64_t columns = columns_per_warp(layout);
@@ -139,7 +147,7 @@ class Products {
   }
 
   Layout layout_for_warps(WarpPolicy policy, const ProductSizes& sizes) const {
-    return accumulator_layout(draft_.threads(), sizes, [&](std::int64_t rows, std::int64_t columns) {
+    return accumulator_layout(threads_, sizes, [&](std::int64_t rows, std::int64_t columns) {
       if (policy == WarpPolicy::Square && !keeps_rows_whole_) return sizes.m * warp_rows / rows >= columns;
       return policy != WarpPolicy::FullColumn;
     });
@@ -187,8 +195,8 @@ class Products {
     }
     const Region result = gemm.c;
     const DType dtype = draft_[result.buffer].dtype;
-    if (draft_[result.buffer].scope != Scope::Fragment || is_narrow_float(dtype))
-      move_to(Scope::Fragment, computed_as(dtype), gemm.c, out);
+    if (draft_[result.buffer].scope != Scope::Fragment || sum_dtype(dtype) != dtype)
+      move_to(Scope::Fragment, sum_dtype(dtype), gemm.c, out);
     if (gemm.clear) out.push_back({If{gemm.clear, {{Fill{gemm.c, integer(0)}, location_}}}, location_});
 
     const VariableId step = draft_.add_variable("k");
@@ -212,6 +220,7 @@ class Products {
   Indices indices_;
   std::vector<BufferId> accessed_alone_;  // By single elements, outside any Parallel.
   bool keeps_rows_whole_ = false;         // Then a result can be the next product's operand where it lies.
+  int threads_ = 0;                       // These two are the current statement's.
   Location location_;
 };
 
@@ -219,8 +228,9 @@ class Products {
 
 void choose_products(Draft& draft) {
   Products products(draft);
-  rewrite(draft.function.body, [&](Statement statement, Block& out) {
-    if (const auto* gemm = as<Gemm>(statement)) return products.replace(*gemm, statement.location, out);
+  rewrite(draft.function.body, draft.function.whole_block(), [&](Statement statement, Crew crew, Block& out) {
+    if (const auto* gemm = as<Gemm>(statement))
+      return products.replace(*gemm, crew.count, statement.location, out);
     out.push_back(std::move(statement));
   });
 }

@@ -25,6 +25,7 @@ constexpr int usual_lanes = 4;            // Of a loop that goes along no memory
 
 struct Loop {
   Parallel* parallel;
+  int threads;
   std::vector<Touch> touches = {};
   std::optional<Shape> extents = {};  // At most; none if the loop is dealt without regard to fragments.
   std::optional<Layout> layout = {};
@@ -43,8 +44,8 @@ bool has_copies(const Layout& layout) {
 class Inference {
  public:
   explicit Inference(Draft& draft) : draft_(draft), indices_(draft), layouts_(draft.layouts) {
-    edit_statements(draft.function.body, [&](Statement& statement) {
-      if (auto* parallel = as<Parallel>(statement)) add_loop(*parallel);
+    edit_statements(draft.function.body, draft.function.whole_block(), [&](Statement& statement, Crew crew) {
+      if (auto* parallel = as<Parallel>(statement)) add_loop(*parallel, crew.count);
       if (const auto* fold = as<Fold>(statement)) folds_.push_back(fold);
     });
     std::ranges::stable_sort(loops_, std::greater(), &Loop::size);
@@ -77,8 +78,8 @@ class Inference {
   }
 
  private:
-  void add_loop(Parallel& parallel) {
-    Loop loop{&parallel};
+  void add_loop(Parallel& parallel, int threads) {
+    Loop loop{&parallel, threads};
     bool needs_layout = false;
     for (const Access& access : accesses(parallel.body)) {
       if (draft_[access.buffer].scope != Scope::Fragment) continue;
@@ -107,7 +108,7 @@ class Inference {
     const Grain grain = grain_of(draft_, indices_, *loop.parallel);
     int lanes = grain.traffic > 0 || loop.extents->empty() ? grain.lanes : usual_lanes;
     while (lanes > 1 &&
-           (loop.size() < std::int64_t{lanes} * draft_.threads() || (*loop.extents)[grain.axis] % lanes != 0))
+           (loop.size() < std::int64_t{lanes} * loop.threads || (*loop.extents)[grain.axis] % lanes != 0))
       lanes /= 2;
     return spread(std::move(start), *loop.extents, grain.axis, lanes);
   }
@@ -142,7 +143,7 @@ class Inference {
     for (const Touch& touch : loop.touches) {
       if (!is_open(touch.fragment)) continue;
       auto pushed = push_forward(layout, loop.parallel->counters, touch, draft_.shape(touch.fragment));
-      const std::int64_t share = 2 * draft_.elements(touch.fragment) / draft_.threads();
+      const std::int64_t share = 2 * draft_.elements(touch.fragment) / loop.threads;
       if (pushed && count_of(pushed->slot) <=
                         std::max<std::int64_t>({count_of(layout.slot), most_copied_elements, share}))
         layouts_.emplace(touch.fragment, *std::move(pushed));
@@ -180,7 +181,7 @@ class Inference {
       return layouts_.contains(touch.fragment) && draft_.elements(touch.fragment) > 1;
     });
     adopt(*chosen, known != chosen->touches.end() ? layout_from(*chosen, *known)
-                                                  : dealt(*chosen, copies_in(draft_.threads())));
+                                                  : dealt(*chosen, copies_in(chosen->threads)));
     return true;
   }
 
@@ -197,9 +198,11 @@ class Inference {
       return !access.writes() && draft_.in_memory(access.buffer) &&
              draft_.may_change(access.buffer, loop.body);
     };
-    return std::ranges::none_of(accesses(loop.body), sees_change) &&
-           !any_statement(loop.body,
-                          [](const Statement& s) { return is<Atomic>(s) && variable_bound_by(s); });
+    const auto happens_once = [](const Statement& s) {
+      return is<Atomic>(s) ? variable_bound_by(s).has_value()
+                           : is<Call>(s) && as<Call>(s)->kind != Callee::Pure;
+    };
+    return std::ranges::none_of(accesses(loop.body), sees_change) && !any_statement(loop.body, happens_once);
   }
 
   std::vector<BufferId> misfits(const Loop& loop, const std::optional<Layout>& layout) const {
@@ -211,7 +214,7 @@ class Inference {
         is_fit = fits(*layout, loop.parallel->counters, touch, held->second) &&
                  !(touch.writes && has_copies(*layout) && !can_be_repeated(*loop.parallel));
       } else if (is_fit) {
-        is_fit = !touch.writes && held->second.thread == copies_in(draft_.threads()).thread;
+        is_fit = !touch.writes && held->second.thread == copies_in(loop.threads).thread;
       }
       if (!is_fit && std::ranges::count(found, touch.fragment) == 0) found.push_back(touch.fragment);
     }
@@ -237,7 +240,8 @@ void move_to_shared(Draft& draft, BufferId fragment) {
 }
 
 // Outside a Parallel, all threads run an access. So they must all hold the element, and agree on it.
-void place_lone_accesses(Draft& draft, const Divergence& divergence, const Block& block, bool is_split) {
+void place_lone_accesses(Draft& draft, const Divergence& divergence, const Block& block, Crew crew,
+                         bool is_split) {
   for (const Statement& statement : block) {
     for (const Access& access : own_accesses(statement)) {
       if (draft[access.buffer].scope != Scope::Fragment || access.indices == nullptr) continue;
@@ -245,12 +249,13 @@ void place_lone_accesses(Draft& draft, const Divergence& divergence, const Block
           (access.writes() && (is_split || divergence.varies(statement)))) {
         move_to_shared(draft, access.buffer);
       } else {
-        complete(draft.layouts[access.buffer] = copies_in(draft.threads()), draft.shape(access.buffer));
+        complete(draft.layouts[access.buffer] = copies_in(crew.count), draft.shape(access.buffer));
       }
     }
     if (is<Parallel>(statement)) continue;
     for (const Block* inner : blocks_of(statement))
-      place_lone_accesses(draft, divergence, *inner, is_split || divergence.splits(statement));
+      place_lone_accesses(draft, divergence, *inner, crew_inside(statement, crew),
+                          is_split || divergence.splits(statement));
   }
 }
 
@@ -327,10 +332,10 @@ bool needs_exchange(const Draft& draft, const Fold& fold) {
 }
 
 void add_exchanges(Draft& draft) {
-  edit_statements(draft.function.body, [&](Statement& statement) {
+  edit_statements(draft.function.body, draft.function.whole_block(), [&](Statement& statement, Crew crew) {
     auto* fold = as<Fold>(statement);
     if (fold == nullptr || !needs_exchange(draft, *fold)) return;
-    const Shape shape = {std::int64_t{count_of(draft.layouts.at(fold->result).slot)} * draft.threads()};
+    const Shape shape = {std::int64_t{count_of(draft.layouts.at(fold->result).slot)} * crew.count};
     fold->exchange =
         draft.add_buffer("partials", Scope::Shared, draft[fold->result].dtype, shape, statement.location);
   });
@@ -340,7 +345,8 @@ void add_exchanges(Draft& draft) {
 
 void infer_layouts(Draft& draft) {
   Repairs repairs(draft);
-  place_lone_accesses(draft, Divergence(draft.function), draft.function.body, false);
+  place_lone_accesses(draft, Divergence(draft.function), draft.function.body, draft.function.whole_block(),
+                      false);
 
   // Each repair takes an access off a fragment for good, so there are no more of them than accesses.
   for (std::size_t attempts = accesses(draft.function.body).size() + 1; attempts > 0; --attempts) {

@@ -42,7 +42,8 @@ Term named(Draft& draft, const std::string& name, const Term& value, const Locat
 
 // In `fill(x, x[0] + 1)` and `copy(a[x[0], :], x)`, x[0] is read before the first element is written.
 void read_own_target_first(Draft& draft, Statement statement, Block& out) {
-  if (!is<Copy, Fill, Reduce, CumulativeSum, Gemm>(statement)) return out.push_back(std::move(statement));
+  if (!is<Copy, StartCopy, Fill, Reduce, CumulativeSum, Gemm>(statement))
+    return out.push_back(std::move(statement));
   const auto is_overwritten = [&](const Term& part) {
     return part->kind == TermKind::Load && draft.may_change(buffer_of(part), alone(statement));
   };
@@ -69,7 +70,8 @@ class Loops {
   explicit Loops(Draft& draft) : draft_(draft) {
     for_each_statement(draft.function.body, [&](const Statement& statement) {
       const std::optional<VariableId> variable = variable_bound_by(statement);
-      if (variable && (is<Atomic>(statement) || (is<Let>(statement) && is_data(as<Let>(statement)->value))))
+      if (variable &&
+          (is<Atomic, Call>(statement) || (is<Let>(statement) && is_data(as<Let>(statement)->value))))
         data_.insert(*variable);
     });
   }
@@ -208,6 +210,7 @@ void normalise(Draft& draft) {
   inline_indices(draft, body, false);
   rewrite(body, [&](Statement statement, Block& out) {
     if (auto* loop = as<Parallel>(statement)) {
+      if (loop->body.empty()) return;
       absorb_inner_loop(draft, *loop);
       rewrite(loop->body, make_serial);
     }

@@ -60,8 +60,8 @@ class Opener {
       } else {
         Block guarded = {*statement};
         if (const auto* let = as<Let>(*statement)) guarded = {keep(let->variable, let->value)};
-        if (const auto* atomic = as<Atomic>(*statement); atomic != nullptr && atomic->previous)
-          guarded.push_back(keep(*atomic->previous, draft_.read(*atomic->previous)));
+        if (const auto result = variable_bound_by(*statement); result && is<Atomic, Call>(*statement))
+          guarded.push_back(keep(*result, draft_.read(*result)));
         out.push_back({If{guard, std::move(guarded), {}}, location});
       }
     }
@@ -73,6 +73,7 @@ class Opener {
     const auto* branch = as<If>(statement);
     if (branch == nullptr || !(guard || divergence_.splits(statement)) || jumps_out(alone(statement)))
       return false;
+    if (contains<Arrive, Wait>(alone(statement))) return false;  // Its arms wait for each other.
     return may_need_barrier(draft_, picks_one_thread(draft_, branch->condition)
                                         ? Statements(branch->otherwise)
                                         : alone(statement));

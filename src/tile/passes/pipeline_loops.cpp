@@ -299,6 +299,7 @@ void pipeline_in(Draft& draft, Indices& indices, Block& block, bool repeats) {
 }  // namespace
 
 void pipeline_loops(Draft& draft) {
+  if (draft.function.is_specialised) return;  // Its stages are its author's.
   Indices indices(draft);
   pipeline_in(draft, indices, draft.function.body, false);
 }

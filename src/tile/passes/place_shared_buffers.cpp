@@ -41,17 +41,21 @@ Demands find_demands(const Draft& draft) {
     if (const auto* product = as<Product>(statement))
       demands.swizzled.insert({product->gemm.a.buffer, product->gemm.b.buffer});
     if (const auto* send = as<Send>(statement)) demands.copied_by_engine.insert(send->copy.source.buffer);
+    if (const auto* start = as<StartCopy>(statement))
+      demands.copied_by_engine.insert(start->copy.destination.buffer);
     if (const auto* await = as<Await>(statement); await != nullptr && draft.rings[await->ring].is_bulk)
       demands.copied_by_engine.insert(await->tiles.begin(), await->tiles.end());
     if (!is<Parallel>(statement)) return;
     const Parallel& loop = *as<Parallel>(statement);
     for (const Access& access : accesses(loop.body)) {
       const Buffer& tile = draft[access.buffer];
-      if (tile.scope == Scope::Shared && widest_swizzle(draft.shape(access.buffer), tile.dtype) != 0 &&
+      if (tile.scope == Scope::Shared && access.indices != nullptr &&
+          widest_swizzle(draft.shape(access.buffer), tile.dtype) != 0 &&
           goes_down_columns(draft, indices, loop, access))
         demands.swizzled.insert(access.buffer);
     }
   });
+  std::erase_if(demands.swizzled, [&](BufferId id) { return is_addressed(draft.function, id); });
   return demands;
 }
 
@@ -85,8 +89,11 @@ SharedLayout lay_out(const Draft& draft, BufferId id, const Demands& demands) {
 // which no barrier can stand.
 struct Lifetime {
   int first, last;
+  bool is_brief = false;  // Within that time it is used by one statement, which uses no other such buffer.
 
-  bool meets(const Lifetime& other) const { return first <= other.last && other.first <= last; }
+  bool meets(const Lifetime& other) const {
+    return first <= other.last && other.first <= last && !(is_brief && other.is_brief);
+  }
 };
 using Lifetimes = std::map<BufferId, Lifetime>;
 
@@ -105,14 +112,52 @@ void find_lifetimes(const Draft& draft, const Divergence& divergence, const Bloc
   }
 }
 
+// Returns where the last buffer ends.
+std::int64_t find_room(Draft& draft, const std::vector<BufferId>& by_size, const Lifetimes& lifetimes) {
+  std::int64_t end = 0;
+  for (auto next = by_size.begin(); next != by_size.end(); ++next) {
+    SharedLayout& layout = draft.shared.at(*next);
+    layout.start = 0;
+    const auto is_in_the_way = [&](BufferId placed) {
+      return lifetimes.at(placed).meets(lifetimes.at(*next)) && draft.may_overlap(placed, *next);
+    };
+    for (auto other = by_size.begin(); (other = std::find_if(by_size.begin(), next, is_in_the_way)) != next;)
+      layout.start =
+          round_up(draft.shared.at(*other).start + draft.shared.at(*other).bytes, alignment_of(layout));
+    end = std::max(end, layout.start + layout.bytes);
+  }
+  return end;
+}
+
+std::int64_t barrier_bytes(const Draft& draft) {
+  std::int64_t bytes = mbarrier_bytes * std::ssize(draft.function.barriers);
+  for (const Ring& ring : draft.rings) bytes += ring.barrier_bytes();
+  return bytes;
+}
+
 [[noreturn]] void refuse(const Draft& draft, const std::vector<BufferId>& by_size, std::int64_t bytes) {
-  const auto show = [&](BufferId id) {
-    return concat("'", draft[id].name, "' takes ", draft.shared.at(id).bytes,
-                  draft.stages_of(id) > 1 ? concat(" in ", draft.stages_of(id), " stages") : "");
+  struct Share {
+    std::string owner;
+    std::int64_t bytes;
+    int stages;
   };
-  fail(draft[by_size.front()].location,
+  std::vector<Share> shares;  // All the scratch for one line is one.
+  for (const BufferId id : by_size) {
+    const Share share{describe(draft[id]), draft.shared.at(id).bytes, draft.stages_of(id)};
+    const auto known = std::ranges::find(shares, share.owner, &Share::owner);
+    if (known != shares.end() && !draft[id].is_declared) {
+      known->bytes += share.bytes;
+    } else {
+      shares.push_back(share);
+    }
+  }
+  const auto show = [](const Share& share) {
+    return concat(share.owner, " takes ", share.bytes,
+                  share.stages > 1 ? concat(" in ", share.stages, " stages") : "");
+  };
+  fail(by_size.empty() ? draft.function.location : draft[by_size.front()].location,
        concat("the kernel needs ", bytes, " bytes of shared memory, and a block of this GPU has ",
-              draft.device.shared_bytes_per_block, ": ", join(by_size, ", ", show),
+              draft.device.shared_bytes_per_block, ": ", join(shares, ", ", show),
               ". Use smaller tiles or fewer stages."));
 }
 
@@ -124,26 +169,25 @@ void place_shared_buffers(Draft& draft) {
   int time = 0;
   find_lifetimes(draft, Divergence(draft.function), draft.function.body, time, lifetimes);
   std::vector<BufferId> by_size;
-  for (const auto& [id, lifetime] : lifetimes) {
+  for (auto& [id, lifetime] : lifetimes) {
+    if (draft.function.is_specialised) lifetime = {0, time};  // Crews run side by side.
     draft.shared.emplace(id, lay_out(draft, id, demands));
     by_size.push_back(id);
   }
   std::ranges::stable_sort(by_size, std::greater(), [&](BufferId id) { return draft.shared.at(id).bytes; });
 
-  std::int64_t end = 0;
-  for (auto next = by_size.begin(); next != by_size.end(); ++next) {
-    SharedLayout& layout = draft.shared.at(*next);
-    const auto is_in_the_way = [&](BufferId placed) {
-      return lifetimes.at(placed).meets(lifetimes.at(*next)) && draft.may_overlap(placed, *next);
-    };
-    for (auto other = by_size.begin(); (other = std::find_if(by_size.begin(), next, is_in_the_way)) != next;)
-      layout.start =
-          round_up(draft.shared.at(*other).start + draft.shared.at(*other).bytes, alignment_of(layout));
-    end = std::max(end, layout.start + layout.bytes);
+  const auto bytes = [&] { return draft.barriers_start + barrier_bytes(draft); };
+  const auto fits = [&] { return round_up(bytes(), box_alignment) <= draft.device.shared_bytes_per_block; };
+  draft.barriers_start = find_room(draft, by_size, lifetimes);
+  if (!fits() && !draft.function.is_specialised) {
+    // The Folds of one loop can take turns at one place, for the price of more barriers.
+    for_each_statement(draft.function.body, [&](const Statement& statement) {
+      if (const auto* fold = as<Fold>(statement); fold != nullptr && fold->exchange)
+        lifetimes.at(*fold->exchange).is_brief = true;
+    });
+    draft.barriers_start = find_room(draft, by_size, lifetimes);
   }
-  draft.barriers_start = end;
-  for (const Ring& ring : draft.rings) end += ring.barrier_bytes();
-  if (round_up(end, box_alignment) > draft.device.shared_bytes_per_block) refuse(draft, by_size, end);
+  if (!fits()) refuse(draft, by_size, bytes());
 }
 
 }  // namespace warpweld::tile

@@ -23,6 +23,7 @@ std::int64_t bytes_free_after(const Draft& draft, std::size_t position) {
 }  // namespace
 
 void stage_results(Draft& draft) {
+  if (draft.function.is_specialised) return;  // Its tiles share no memory.
   Block& body = draft.function.body;
   for (std::size_t position = 0; position < body.size(); ++position) {
     auto* copy = as<Copy>(body[position]);

@@ -21,10 +21,10 @@ class EngineCopies {
       for (Block* inner : blocks_of(statement))
         *inner = replace_in(*inner, repeats || is<For, While>(statement));
       std::erase_if(underway, [&](const Underway& copies) {
-        const bool is_due =
-            jumps_out(alone(statement)) || std::ranges::any_of(copies.await.tiles, [&](BufferId tile) {
-              return touches(alone(statement), tile);
-            });
+        const bool is_due = jumps_out(alone(statement)) || tells_others(statement) ||
+                            std::ranges::any_of(copies.await.tiles, [&](BufferId tile) {
+                              return touches(alone(statement), tile);
+                            });
         if (is_due) finish(copies, out);
         return is_due;
       });
@@ -46,6 +46,11 @@ class EngineCopies {
   }
 
  private:
+  // Whether other crews may take the statement to mean that the copies before it are done.
+  bool tells_others(const Statement& statement) const {
+    return draft_.function.is_specialised && contains<Arrive, Synchronize, Specialised>(alone(statement));
+  }
+
   struct Underway {
     std::size_t position;  // Of the Fetch.
     Await await;
