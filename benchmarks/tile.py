@@ -1,4 +1,4 @@
-"""Checks and times the kernels of examples/tile beside their peers, and times their compilation and their calls."""
+"""Checks and times the tile language's examples, some beside their peers, and times their compilation and their calls."""
 
 import argparse
 import ctypes
@@ -123,6 +123,25 @@ def attention(bench: Bench) -> None:
     compare(causal=True)
 
 
+# Sizes for the examples that are written for `warpweld.tilelang`. Their own are small.
+TILELANG_SIZES: dict[str, dict[str, Any]] = {
+    "fp8_gemm": {"M": 4096, "N": 4096, "K": 4096},
+    "dequantising_gemm": {"M": 16, "N": 8192, "K": 8192},
+    "warp_specialised_gemm": {"M": 4096, "N": 4096, "K": 4096},
+    "grouped_gemm": {"rows": (1500, 40, 700, 0, 2048, 333, 64, 3507), "N": 4096, "K": 2048},
+    "attention_backward": {"heads": 32, "length": 2048, "dim": 64},
+    "mla_decoding": {"batch": 64, "heads": 128, "length": 4096},
+    "linear_attention": {"heads": 128, "length": 2048, "dim": 64},
+}
+
+
+def tilelang(bench: Bench) -> None:
+    for name, sizes in TILELANG_SIZES.items():
+        trial = runpy.run_path(str(HERE.parent / "examples" / "tilelang" / f"{name}.py"))["trial"]
+        step, wanted = trial() if bench.dry_run else trial(**sizes)
+        bench.compare(name, wanted, {"tilelang": step})
+
+
 def compile_times(_: Bench) -> None:
     """From the Python function to the cubin, with an empty cache."""
     example("max_over_axis")(2, 3, 4).get_binaries()  # NVRTC is opened once in a process.
@@ -168,6 +187,7 @@ PARTS = {
     "sum": vector_sum,
     "matmul": matmul,
     "attention": attention,
+    "tilelang": tilelang,
 }
 
 

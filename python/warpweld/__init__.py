@@ -43,6 +43,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("warpweld.frontend.explain").explain
     if name == "jit":
         return importlib.import_module("warpweld._jit").jit
-    if name == "tile":
-        return importlib.import_module("warpweld.tile")
+    if name in ("tile", "tilelang"):
+        return importlib.import_module(f"warpweld.{name}")
     raise AttributeError(f"module 'warpweld' has no attribute {name!r}")

@@ -34,6 +34,7 @@ SEARCHES = {
     "updates": "random_updates",
     "states": "random_states",
     "calls": "random_calls",
+    "tiles": "random_tiles",
 }
 CASES_PER_PROCESS = 2000  # A process keeps every kernel that it has compiled.
 HUNG_SECONDS = 900

@@ -1,0 +1,1 @@
+"""Other places where TileLang's programs look for things."""
