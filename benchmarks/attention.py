@@ -155,6 +155,7 @@ MORE_ATTENTION = [
     attention(1, 16, 2048, 2048, 128, causal=True, train=True, group=16, family="attention_training"),
     attention(2, 16, 2048, 2048, 160, train=True, family="attention_training"),
     _packed(4, 32, 2048, 64),
+    attention(4, 8, 4096, 4096, 256, causal=True, train=True, dtype=BF16, family="wide_attention"),
 ]
 
 MODEL_ATTENTION = [

@@ -33,7 +33,7 @@ FAULTS = [
     Fault("dropped_barrier_in_reduction", "src/device/combine.cuh", "= state;\n  __syncthreads();", "= state;", every_plan("reduction-rows")),
     Fault("dropped_barrier_in_transpose", "src/schedule/transpose.cpp", "b.synchronize();", "", every_plan("transpose-odd")),
     Fault("dropped_proxy_fence", "src/device/staging.cuh", "if constexpr (Bulk) proxy_fence();", "", every_plan("inner_persistent-short_odd")),
-    Fault("unfenced_statistics", "src/device/attention/backward.cuh", "warp_proxy_fence();", ";", "test_attention.py::test_every_plan_on_a_small_gpu[0]"),
+    Fault("unfenced_statistics", "src/device/attention/backward_wgmma.cuh", "warp_proxy_fence();", ";", "test_attention.py::test_every_plan_on_a_small_gpu[0]"),
     Fault("unfenced_queries", "src/device/attention/forward_wgmma.cuh", "(C.rows_in_registers) warp_proxy_fence();", "(true);", "test_attention.py::test_queries_in_registers_give_their_stage_to_a_later_tile"),
     Fault("cluster_wait_for_a_block", "src/device/cluster_post.cuh", "barrier_wait_for_peers(", "barrier_wait(", every_plan("inner_persistent-long")),
     Fault("relaxed_grid_barrier", "src/device/grid_post.cuh", "atom.acq_rel.gpu", "atom.relaxed.gpu", every_plan("reduction-everything")),

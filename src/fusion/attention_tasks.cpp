@@ -14,6 +14,7 @@ using attention::last_axis;
 using attention::Pass;
 using attention::query_axis;
 using attention::Result;
+using attention::Results;
 using op::Attention;
 
 // Positions among a node's results. The gradient of an operand has that operand's.
@@ -216,31 +217,44 @@ void AttentionTasks::add_backward(const Node& node, const Used& used) {
                             scores[query_axis]};
   work.statistics = tensors_.allocate(Buffer::Kind::Allocated, DType::Float32, statistics);
 
+  const auto add_pass = [&](Pass which, Results results) {
+    AttentionPass each = pass;
+    each.work.pass = which;
+    each.work.results = std::move(results);
+    add_task(std::move(each));
+    // The first pass has found the statistics.
+    for (const auto source : {Attention::Out, Attention::LogSumExp, Attention::LogSumExpGradient})
+      work.operands.erase(source);
+  };
+
   const bool needs_keys = used[Attention::Key] || used[Attention::Value];
+  const bool sums_both = attention::sums_keys_with_values(work.head_size(), work.value_size());
   const std::optional<NodeId> of_scores = used[score_gradient_position];
-  if (used[Attention::Query] && needs_keys && !of_scores && attention::prefers_one_kernel(work, target_)) {
+  Results with_keys;
+  if (used[Attention::Query] && needs_keys && sums_both && !of_scores &&
+      attention::prefers_one_kernel(work, target_)) {
     Placement like = work.operands.at(Attention::Query);
     like.dtype = DType::Float32;
-    work.results[Result::QuerySums] =
+    with_keys[Result::QuerySums] =
         settle(used[Attention::Query], place_heads({}, graph_[node.operands[Attention::Query]].shape, like));
   } else if (used[Attention::Query] || of_scores) {
-    AttentionPass for_queries = pass;
-    for_queries.work.pass = Pass::QueryGradient;
-    for_queries.work.results[Result::OfQueries] = gradient(Attention::Query);
+    Results results = {{Result::OfQueries, gradient(Attention::Query)}};
     if (of_scores) {
       const bool skips_tiles = work.scores.has_band() || attention::has_block_lists(work.op);
       const Buffer::Kind kind = skips_tiles ? Buffer::Kind::Zeroed : Buffer::Kind::Allocated;
-      for_queries.work.results[Result::OfScores] =
-          settle(of_scores, tensors_.allocate(kind, node.dtype, scores));
+      results[Result::OfScores] = settle(of_scores, tensors_.allocate(kind, node.dtype, scores));
     }
-    add_task(std::move(for_queries));
-    for (const auto which : {Attention::Out, Attention::LogSumExp, Attention::LogSumExpGradient})
-      work.operands.erase(which);
+    add_pass(Pass::QueryGradient, std::move(results));
   }
-  if (!needs_keys) return;
-  work.results[Result::OfKeys] = gradient(Attention::Key);
-  work.results[Result::OfValues] = gradient(Attention::Value);
-  add_task(std::move(pass));
+
+  if (!sums_both) {
+    if (used[Attention::Key]) add_pass(Pass::KeyGradient, {{Result::OfKeys, gradient(Attention::Key)}});
+    if (used[Attention::Value]) add_pass(Pass::KeyGradient, {{Result::OfValues, gradient(Attention::Value)}});
+  } else if (needs_keys) {
+    with_keys[Result::OfKeys] = gradient(Attention::Key);
+    with_keys[Result::OfValues] = gradient(Attention::Value);
+    add_pass(Pass::KeyGradient, std::move(with_keys));
+  }
 }
 
 void AttentionTasks::add_task(AttentionPass pass) {

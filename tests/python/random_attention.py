@@ -201,8 +201,7 @@ def judge(seed, device, dynamic=False):
         if not case.writer.is_near_miss:
             raise
         return "near miss, which eager refuses", []
-    is_forward_on_cpu = device == "cpu" and not case.problem.backward
-    target = "sm_86" if is_forward_on_cpu and seed // SPELLINGS % 3 == 0 else None
+    target = "sm_86" if device == "cpu" and seed // SPELLINGS % 3 == 0 else None
     try:
         with (
             overrides(device=target),

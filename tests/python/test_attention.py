@@ -440,8 +440,7 @@ def test_jit_fuses_it_too(new):
     [
         (32, F32, {}, "not in float32"),
         (264, F16, {}, "size 264 are too large"),
-        (192, F16, {"backward": True}, "up to 160 in training"),
-        (32, F16, {"backward": True, "arch": "sm_80"}, "no backward kernels for sm_80"),
+        (264, F16, {"backward": True, "arch": "sm_80"}, "fused up to 256"),
     ],
 )
 def test_what_is_not_covered_goes_to_aten_with_a_reason(new, size, dtype, settings, reason):

@@ -16,6 +16,7 @@ from warpweld.attention.operators import memory_order
 from warpweld.attention.repeated_heads import read_as_groups
 from warpweld.attention.spelling import name_of
 from warpweld.compat import pytree
+from warpweld.errors import notify_once
 from warpweld.lowering.table import EXCUSES, STAND_INS
 from warpweld.trace import Step
 
@@ -156,13 +157,27 @@ def _excuse(step: Step) -> str:
 EXCUSES.update(dict.fromkeys(compat.FLEX_OPERATORS, _excuse))
 
 
+def _notify_of_memory(reason: str) -> None:
+    notify_once(f"flex_attention holds all its scores in memory, because {reason}.")
+
+
 def fuse(module: fx.GraphModule, node: fx.Node) -> bool:
     if not _can_fuse(module, node):
         return False
+    captured = pytree.tree_leaves(node.args[7:8])
+    if compat.value_of(node)[0].requires_grad and any(
+        isinstance(x, fx.Node) and getattr(compat.value_of(x), "requires_grad", False) for x in captured
+    ):
+        _notify_of_memory("a tensor that its score_mod reads requires a gradient")
     node.target = flex_attention
     node.kwargs = {"dtype": compat.value_of(node)[0].dtype}
     read_as_groups(node)
     return True
+
+
+def _unfused_forward(step: Step) -> Callable[..., Any]:
+    _notify_of_memory(f"it runs in ATen: {_excuse(step)}")
+    return step.target  # type: ignore[no-any-return]
 
 
 def _unfused_backward(step: Step) -> Callable[..., Any]:
@@ -179,4 +194,4 @@ def _unfused_backward(step: Step) -> Callable[..., Any]:
     return backward
 
 
-STAND_INS[compat.FLEX_OPERATORS[1]] = _unfused_backward
+STAND_INS.update(zip(compat.FLEX_OPERATORS, (_unfused_forward, _unfused_backward), strict=True))

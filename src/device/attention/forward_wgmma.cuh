@@ -84,7 +84,7 @@ class WgmmaForward {
     queries_.fill(q_bytes, [&](SharedAddress buffer, Barrier full) {
       sources.q.load<C.head_size>(QTile{buffer}, full, tile.batch, tile.head, tile.first_row);
     });
-    const auto walk = walk_of<C>(problem, tile, tile.head);
+    const Walk<C> walk(problem, tile, tile.head);
     int key = 0, previous_key = 0;
     auto load_keys = [&](SharedAddress buffer, Barrier full) {
       sources.k.load<C.head_size>(KeyTile{buffer}, full, tile.batch, tile.head, key);
@@ -114,7 +114,7 @@ class WgmmaForward {
   template <class R, class T>
   __device__ __forceinline__ void consume(const Problem& problem, const R& rules, const Results<T>& results,
                                           const Tile& tile, int warp) {
-    const auto walk = walk_of<C>(problem, tile, tile.head);
+    const Walk<C> walk(problem, tile, tile.head);
     const int part = tile.first_row + warp / 4 * 64, first_row = tile.first_row + 16 * warp;
     const Steps steps = walk.steps_of(part);
     const MatrixDescriptor k_tiles(KeyTile{keys_.start()}), v_tiles(first_v_tile());

@@ -26,6 +26,7 @@ struct Config {
   Order order = Order::ByHead;
   bool rows_are_keys = false;
   bool sums_queries = false;  // The kernel for keys adds up the gradient of the queries too.
+  bool omits_keys = false, omits_values = false;  // It leaves one of its gradients to another launch.
 
   bool limits_left = false, limits_right = false;  // Which ends of Problem::band count.
   bool changes_scores = false;                     // Rules::change is given.

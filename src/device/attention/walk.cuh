@@ -134,13 +134,8 @@ class ListedWalk {
   const int *whole_, *masked_;
 };
 
-// `head` is a head of queries.
+// Made for a head of queries.
 template <Config C>
-__device__ __forceinline__ auto walk_of(const Problem& problem, const Tile& tile, int head) {
-  if constexpr (C.has_block_lists)
-    return ListedWalk<C>(problem, tile, head);
-  else
-    return DenseWalk<C>(problem, tile, head);
-}
+using Walk = Choose<C.has_block_lists, ListedWalk<C>, DenseWalk<C>>;
 
 }  // namespace ww::attention

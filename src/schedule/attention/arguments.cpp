@@ -70,6 +70,8 @@ std::string Arguments::config() {
       .set("order", word(concat("attention::Order::", order_names[static_cast<int>(tiling_.order)])))
       .flag("rows_are_keys", work_.rows_are_keys())
       .flag("sums_queries", work_.sums_queries())
+      .flag("omits_keys", work_.omits(Result::OfKeys))
+      .flag("omits_values", work_.omits(Result::OfValues))
       .flag("limits_left", left.has_value())
       .flag("limits_right", right.has_value())
       .flag("changes_scores", work_.scores.change.has_value())
@@ -177,6 +179,8 @@ Value Arguments::plain_sources() {
       .set("k", rows("k", operand(Attention::Key)))
       .set("v", rows("v", operand(Attention::Value)));
   if (work_.bias) fields.set("bias", rows("bias", *work_.bias));
+  if (work_.pass != Pass::Forward) fields.set("d_out", rows("d_out", operand(Attention::OutGradient)));
+  if (work_.rows_are_keys()) fields.set("statistics", rows("statistics", *work_.statistics));
   return fields.value();
 }
 
@@ -196,9 +200,12 @@ Value Arguments::gradients(const Results& results) {
   }
   fields.set("first", rows_if_given("d_k", results, Result::OfKeys))
       .set("second", rows_if_given("d_v", results, Result::OfValues));
-  if (work_.sums_queries())
-    fields.set("query_sums", map("query_sums", work_.results.at(Result::QuerySums), warp_rows,
-                                 panel_columns / 2, Use::Written));
+  if (work_.sums_queries()) {
+    const Placement& sums = work_.results.at(Result::QuerySums);
+    fields.set("query_sums", tiling_.uses_wgmma
+                                 ? map("query_sums", sums, warp_rows, panel_columns / 2, Use::Written)
+                                 : rows("query_sums", sums, Use::Written));
+  }
   return fields.value();
 }
 

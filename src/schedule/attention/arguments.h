@@ -1,15 +1,12 @@
 // Spells a pass as the records that the templates of device/attention take.
 #pragma once
 
-#include <map>
 #include <string_view>
 
 #include "kernel/builder.h"
 #include "schedule/attention/tiling.h"
 
 namespace warpweld::attention {
-
-using Results = std::map<Result, Placement>;
 
 // The tensors and sizes that a record needs become parameters of the kernel.
 class Arguments {

@@ -20,16 +20,19 @@ int matrix_registers(const Tiling& tiling) {
 
 int needed_registers(const Work& work, const Tiling& tiling) {
   const int head = work.head_size(), value = work.value_size(), scores = tiling.columns / 2;
-  if (!tiling.uses_wgmma) return tiling.rows / warpgroup_rows * (value / 2 + scores);
+  if (work.pass == Pass::Forward && !tiling.uses_wgmma)
+    return tiling.rows / warpgroup_rows * (value / 2 + scores);
   const int random = has_dropout(work.op) ? 4 : 0;
   if (work.pass == Pass::Forward) {
     const int queries = tiling.rows_in_registers ? static_cast<int>(round_up(head, 16)) / 4 : 0;
     const int arithmetic = work.scores.inlined().size() > 8 ? scores / 2 : work.scores.change ? 4 : 0;
     return (value < 64 ? value + 8 : value) / 2 + scores * 3 / 2 + queries + random + arithmetic;
   }
+  if (work.omits(Result::OfKeys)) return value / 2 + scores * 3 / 2 + random;
   const int slopes = work.scores.change ? scores : 0;
-  const int sums = work.rows_are_keys() ? (head + value) / 2 + scores / 4 : head / 2;
-  return sums + 2 * scores + random + slopes;
+  const int weights = tiling.uses_wgmma ? scores / 4 : 0;  // Which their product reads while it runs.
+  const bool sums_values = work.rows_are_keys() && !work.omits(Result::OfValues);
+  return head / 2 + (sums_values ? value / 2 + weights : 0) + 2 * scores + random + slopes;
 }
 
 bool fits_registers(const Work& work, const Tiling& tiling) {
@@ -46,9 +49,16 @@ int most_columns(const Work& work) {
   return cost > 128 ? 16 : cost > 64 ? 64 : 128;
 }
 
+// An estimate. Eight warps hide each other's exponentials, and a second stage their wait for its copy.
+double efficiency_of_mma_backward(const Tiling& tiling) {
+  return (tiling.rows > warpgroup_rows ? 1 : 0.7) * (tiling.stages > 1 ? 1 : 0.9) * tiling.columns /
+         (tiling.columns + 16);
+}
+
 // Relative speeds, fitted to an H100. Warpgroups hide each other's exponentials, which matters most for small
 // heads, and each step has a cost of its own.
 double efficiency(const Work& work, const Tiling& tiling) {
+  if (work.pass != Pass::Forward && !tiling.uses_wgmma) return efficiency_of_mma_backward(tiling);
   using ByWarpgroups = std::array<double, 4>;
   const bool is_small = work.head_size() + work.value_size() <= 128;
   ByWarpgroups overlap = is_small ? ByWarpgroups{0.5, 0.86, 1, 1.05} : ByWarpgroups{0.6, 0.92, 1, 1.02};
@@ -114,7 +124,7 @@ class Chooser {
   // Few rows on many columns would leave most multiprocessors idle.
   int splits(const Tiling& tiling) const {
     if (work_.pass == Pass::QueryGradient || has_block_lists(work_.op)) return 1;
-    double room = target_.device.multiprocessors * (tiling.uses_wgmma ? 1 : 2) / tiles(tiling);
+    double room = target_.device.multiprocessors * tiling.resident_blocks(work_.pass) / tiles(tiling);
     if (work_.rows_are_keys() && is_uneven(work_) && room > 1) room *= 2;  // Long tiles pair with short ones.
     return static_cast<int>(
         std::max(1.0, std::min({room, sizes_.columns * sizes_.passes / least_split_columns,
@@ -161,7 +171,7 @@ bool divides_blocks(const Work& work, const Tiling& tiling) {
 bool fit_stages(Tiling& tiling, const Demands& demands, const Device& device) {
   const auto shrink_to_fit = [&](Tiling& each) {
     const auto fits = [&] { return each.shared_bytes(demands) <= device.shared_bytes_per_block; };
-    while (each.stages > 2 && !fits()) --each.stages;
+    while (each.stages > (each.uses_wgmma ? 2 : 1) && !fits()) --each.stages;
     return fits();
   };
   if (!shrink_to_fit(tiling)) return false;
@@ -182,11 +192,13 @@ std::vector<Tiling> candidates(const Work& work, const Target& target, const Cho
   for (int rows = warpgroup_rows; rows <= (uses_wgmma ? 4 : 2) * warpgroup_rows; rows += warpgroup_rows) {
     for (const int columns : {16, 32, 48, 64, 80, 96, 128}) {
       if (columns > most_columns(work)) break;
-      if (demands.sums_queries && columns % warpgroup_rows != 0) continue;
+      if (demands.sums_queries && columns % summed_queries(target.device) != 0) continue;
       Tiling tiling = {.uses_wgmma = uses_wgmma,
                        .rows = rows,
                        .columns = columns,
-                       .stages = uses_wgmma ? most_stages : 1,
+                       .stages = uses_wgmma                      ? most_stages
+                                 : demands.pass == Pass::Forward ? 1
+                                                                 : 2,
                        .rows_in_registers = may_hold_queries(columns)};
       if (!fits_registers(work, tiling)) tiling.rows_in_registers = false;
       if (!fits_registers(work, tiling) || !divides_blocks(work, tiling) ||
@@ -203,17 +215,21 @@ std::vector<Tiling> candidates(const Work& work, const Target& target, const Cho
 }  // namespace
 
 // Clearing and rounding the sums costs each query as much as some hundred scores do.
-bool prefers_one_kernel(const Work& work, const Target& target) {
-  Tiling least = {.uses_wgmma = true, .rows = 2 * warpgroup_rows, .columns = warpgroup_rows, .stages = 2};
-  Demands demands = demands_of(work);
-  demands.sums_queries = true;
+bool prefers_one_kernel(Work work, const Target& target) {
+  for (const Result each : {Result::QuerySums, Result::OfKeys, Result::OfValues})
+    work.results.try_emplace(each);
+  const bool uses_wgmma = target.device.has_wgmma;
+  Tiling least = {.uses_wgmma = uses_wgmma,
+                  .rows = 2 * warpgroup_rows,
+                  .columns = summed_queries(target.device),
+                  .stages = 2};
   if (work.op.is_deterministic || most_columns(work) < least.columns || !divides_blocks(work, least) ||
-      !fits_registers(work, least) || !fit_stages(least, demands, target.device))
+      !fits_registers(work, least) || !fit_stages(least, demands_of(work), target.device))
     return false;
   const ScoreRules& scores = work.scores;
   Expr seen = is_uneven(work) ? min(work.rows(), work.columns()) : work.rows();
   if (scores.earliest && scores.latest) seen = min(seen, *scores.latest - *scores.earliest + 1);
-  const bool are_costly = scores.change || has_dropout(work.op);
+  const bool are_costly = scores.change || has_dropout(work.op) || !uses_wgmma;
   return target.facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));
 }
 

@@ -12,7 +12,8 @@ using Use = Arguments::Use;
 
 constexpr DeviceName wgmma_forward{"attention/forward_wgmma.cuh", "attention::WgmmaForward"};
 constexpr DeviceName mma_forward{"attention/forward_mma.cuh", "attention::MmaForward"};
-constexpr DeviceName wgmma_backward{"attention/backward.cuh", "attention::WgmmaBackward"};
+constexpr DeviceName wgmma_backward{"attention/backward_wgmma.cuh", "attention::WgmmaBackward"};
+constexpr DeviceName mma_backward{"attention/backward_mma.cuh", "attention::MmaBackward"};
 constexpr DeviceName merge_splits{"attention/merge.cuh", "attention::merge_splits"};
 constexpr DeviceName sum_splits{"attention/merge.cuh", "attention::sum_splits"};
 constexpr DeviceName prepare_gradients{"attention/statistics.cuh", "attention::prepare_gradients"};
@@ -31,9 +32,11 @@ Results split_results(const Work& work, int splits, std::vector<Buffer>& buffers
     return workspace(buffers, Buffer::Kind::Allocated, DType::Float32,
                      {work.extent(batch_axis) * splits, heads, work.rows(), size});
   };
-  if (work.rows_are_keys())
-    return {{Result::OfKeys, part(work.head_size())}, {Result::OfValues, part(work.value_size())}};
-  return {{Result::Out, part(work.value_size())}, {Result::LogSumExp, part(2)}};
+  if (!work.rows_are_keys()) return {{Result::Out, part(work.value_size())}, {Result::LogSumExp, part(2)}};
+  Results parts;
+  if (!work.omits(Result::OfKeys)) parts.emplace(Result::OfKeys, part(work.head_size()));
+  if (!work.omits(Result::OfValues)) parts.emplace(Result::OfValues, part(work.value_size()));
+  return parts;
 }
 
 KernelSource report_fault(BufferId flag) {
@@ -45,6 +48,7 @@ KernelSource report_fault(BufferId flag) {
 
 std::string name_of(const Work& work) {
   constexpr const char* names[] = {"attention_forward", "attention_query_gradient", "attention_key_gradient"};
+  if (work.omits(Result::OfKeys)) return "attention_value_gradient";
   return work.sums_queries() ? "attention_gradients" : names[static_cast<int>(work.pass)];
 }
 
@@ -58,10 +62,11 @@ Expr count_blocks(const Work& work, const Tiling& tiling, const Device& device) 
 KernelSource main_kernel(const Work& work, const Tiling& tiling, const Target& target,
                          const std::vector<Buffer>& buffers, const Results& results,
                          std::optional<BufferId> fault_flag) {
-  KernelBuilder b(DType::Int32, tiling.threads());
+  KernelBuilder b(DType::Int32, tiling.threads(work.pass));
   Arguments arguments(b, work, tiling);
   const bool is_forward = work.pass == Pass::Forward;
-  const DeviceName skeleton = !is_forward ? wgmma_backward : tiling.uses_wgmma ? wgmma_forward : mma_forward;
+  const DeviceName skeleton = tiling.uses_wgmma ? (is_forward ? wgmma_forward : wgmma_backward)
+                                                : (is_forward ? mma_forward : mma_backward);
   const Type kernel = b.use(skeleton, arguments.config());
   const Value problem = arguments.problem();
   const EmittedRules emitted = emit_rules(b, work, target, buffers);
@@ -79,7 +84,7 @@ KernelSource main_kernel(const Work& work, const Tiling& tiling, const Target& t
   }
 
   const Grid grid = {.blocks = {count_blocks(work, tiling, target.device), 1, 1}};
-  KernelSource source = std::move(b).finish(name_of(work), grid, tiling.uses_wgmma ? 1 : 2);
+  KernelSource source = std::move(b).finish(name_of(work), grid, tiling.resident_blocks(work.pass));
   source.grid.shared_bytes = shared_bytes;
   return source;
 }
@@ -105,16 +110,16 @@ KernelSource merge_results(const Work& work, const Tiling& tiling, const Results
 }
 
 KernelSource merge_gradients(const Work& work, const Tiling& tiling, const Results& parts) {
-  KernelBuilder b(DType::Int32, (work.head_size() + work.value_size()) / 2);
+  const int head_size = work.omits(Result::OfKeys) ? 0 : work.head_size();
+  const int value_size = work.omits(Result::OfValues) ? 0 : work.value_size();
+  KernelBuilder b(DType::Int32, (head_size + value_size) / 2);
   Arguments arguments(b, work, tiling);
-  const Placement& of_keys = work.results.at(Result::OfKeys);
-  b.evaluate(b.function(sum_splits, work.head_size(), type_of(work.dtype()))(
-      {arguments.bare_problem(), arguments.rows("gradient", parts.at(Result::OfKeys)),
-       arguments.rows("gradient", parts.at(Result::OfValues)),
-       arguments.rows("gradient", of_keys, Use::Written),
-       arguments.rows("gradient", work.results.at(Result::OfValues), Use::Written)}));
-  const Expr keys = of_keys.shape[batch_axis] * of_keys.shape[head_axis] * work.rows();
-  return std::move(b).finish("attention_merge", {.blocks = {keys, 1, 1}}, 1);
+  b.evaluate(b.function(sum_splits, head_size, type_of(work.dtype()))(
+      {arguments.bare_problem(), arguments.rows_if_given("gradient", parts, Result::OfKeys, Use::Read),
+       arguments.rows_if_given("gradient", parts, Result::OfValues, Use::Read),
+       arguments.rows_if_given("gradient", work.results, Result::OfKeys),
+       arguments.rows_if_given("gradient", work.results, Result::OfValues)}));
+  return std::move(b).finish("attention_merge", {.blocks = {count_sheets(work) * work.rows(), 1, 1}}, 1);
 }
 
 }  // namespace

@@ -11,16 +11,18 @@ namespace warpweld::attention {
 namespace {
 
 constexpr int largest_head = 256;
-// The gradients of a tile of keys and values must fit in registers.
-constexpr int largest_trained_head = 160;
+constexpr int most_summed_columns = 320;  // A thread has a register for every second one.
+
+std::string_view describe_pass(const Work& work) {
+  constexpr std::string_view passes[] = {"forward", "query gradient", "key gradient"};
+  if (work.sums_queries()) return "all gradients";
+  return work.omits(Result::OfKeys) ? "value gradient" : passes[static_cast<int>(work.pass)];
+}
 
 std::string describe(const Work& work, const Tiling& tiling) {
-  constexpr std::string_view passes[] = {"forward", "query gradient", "key gradient"};
-  std::vector<std::string> parts = {
-      concat(work.sums_queries() ? "all gradients" : passes[static_cast<int>(work.pass)], " by ",
-             tiling.uses_wgmma ? "wgmma" : "mma"),
-      concat(tiling.rows, " x ", tiling.columns, " tiles")};
-  if (tiling.uses_wgmma) parts.push_back(concat(tiling.stages, " stages"));
+  std::vector<std::string> parts = {concat(describe_pass(work), " by ", tiling.uses_wgmma ? "wgmma" : "mma"),
+                                    concat(tiling.rows, " x ", tiling.columns, " tiles")};
+  if (tiling.stages > 1) parts.push_back(concat(tiling.stages, " stages"));
   if (tiling.rows_in_registers) parts.emplace_back("rows in registers");
   if (tiling.splits > 1)
     parts.push_back(concat(work.rows_are_keys() ? "queries" : "keys", " in ", tiling.splits, " splits"));
@@ -50,16 +52,16 @@ bool Work::checks_indices() const {
   return scores.checks_indices() || (caches && std::ranges::any_of(*caches, checks));
 }
 
+bool sums_keys_with_values(int head_size, int value_size) {
+  return head_size + value_size <= most_summed_columns;
+}
+
 std::optional<Refusal> refusal(const Request& request, const Device& device) {
   if (!is_narrow_float(request.dtype))
     return Refusal{concat("attention is fused in float16 and bfloat16, not in ", request.dtype)};
-  if (request.trains && !device.has_wgmma)
-    return Refusal{concat("attention has no backward kernels for ", device.architecture)};
-  const int size = std::max(request.head_size, request.value_size),
-            limit = request.trains ? largest_trained_head : largest_head;
-  if (size > limit)
-    return Refusal{concat("heads of size ", size, " are too large: attention is fused up to ", limit,
-                          request.trains ? " in training" : "")};
+  const int size = std::max(request.head_size, request.value_size);
+  if (size > largest_head)
+    return Refusal{concat("heads of size ", size, " are too large: attention is fused up to ", largest_head)};
   const Demands most = {request.trains ? Pass::KeyGradient : Pass::Forward, request.head_size,
                         request.value_size, Demands::Bias::None};
   if (smallest_tiling(most, device).shared_bytes(most) > device.shared_bytes_per_block)

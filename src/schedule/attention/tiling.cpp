@@ -12,8 +12,10 @@ int tile_bytes(int rows, int columns) {
   return rows * panel_row_bytes * static_cast<int>(divide_up(columns, panel_columns));
 }
 
-// Two stages of dS, and for each warp 16 rows of a piece of dQ: see device/attention/query_sums.cuh.
+// dS. With wgmma, two stages of it, and for each warp 16 rows of a piece of dQ: see
+// device/attention/query_sums.cuh.
 int query_sums_bytes(const Tiling& tiling, int head_size) {
+  if (!tiling.uses_wgmma) return tile_bytes(tiling.rows, tiling.columns);
   const int piece_columns = head_size <= 96 ? head_size : panel_columns;
   return 2 * (tile_bytes(tiling.rows, tiling.columns) + ring_barrier_bytes) +
          tile_bytes(tiling.rows, 2 * piece_columns);
@@ -21,9 +23,13 @@ int query_sums_bytes(const Tiling& tiling, int head_size) {
 
 }  // namespace
 
-int Tiling::threads() const {
-  return uses_wgmma ? (rows / warpgroup_rows + 1) * warpgroup_threads : warpgroup_threads;
+// By mma.sync, a warp of the forward pass may take 32 rows.
+int Tiling::threads(Pass pass) const {
+  if (uses_wgmma) return (rows / warpgroup_rows + 1) * warpgroup_threads;
+  return (pass == Pass::Forward ? 1 : rows / warpgroup_rows) * warpgroup_threads;
 }
+
+int Tiling::resident_blocks(Pass pass) const { return threads(pass) == warpgroup_threads ? 2 : 1; }
 
 // Each kernel asserts that this is what it lays out.
 int Tiling::shared_bytes(const Demands& demands) const {
@@ -33,19 +39,23 @@ int Tiling::shared_bytes(const Demands& demands) const {
       demands.bias == Demands::Bias::None ? 0 : tile_bytes(bias_rows, rows_are_keys ? rows : columns);
   const int stage = tile_bytes(columns, demands.head_size) + tile_bytes(columns, demands.value_size) + bias;
   const int first = tile_bytes(rows, demands.head_size);
-  if (!uses_wgmma) return first + stage;
-  if (demands.pass == Pass::Forward)
+  if (demands.pass == Pass::Forward) {
+    if (!uses_wgmma) return first + stage;
     return row_stages * (first + ring_barrier_bytes) + stages * (stage + 2 * ring_barrier_bytes);
+  }
+  const int second = demands.omits_keys ? 0 : tile_bytes(rows, demands.value_size);
   const int statistics = rows_are_keys ? demands.statistic_count * tile_bytes(1, 2 * columns) : 0;
-  return row_stages * (first + tile_bytes(rows, demands.value_size) + ring_barrier_bytes) +
-         stages * (stage + statistics + ring_barrier_bytes) +
+  const int barriers = uses_wgmma ? ring_barrier_bytes : 0;
+  return row_stages * (first + second + barriers) + stages * (stage + statistics + barriers) +
          (demands.sums_queries ? query_sums_bytes(*this, demands.head_size) : 0);
 }
+
+int summed_queries(const Device& device) { return device.has_wgmma ? warpgroup_rows : 32; }
 
 Tiling smallest_tiling(const Demands& demands, const Device& device) {
   return {.uses_wgmma = device.has_wgmma,
           .rows = warpgroup_rows,
-          .columns = demands.sums_queries ? warpgroup_rows : 16,
+          .columns = demands.sums_queries ? summed_queries(device) : 16,
           .stages = device.has_wgmma ? 2 : 1};
 }
 
@@ -58,7 +68,8 @@ Demands demands_of(const Work& work) {
                   : work.bias_is_one_row() ? OneRow
                                            : Tile,
           .statistic_count = work.statistic_count(),
-          .sums_queries = work.sums_queries()};
+          .sums_queries = work.sums_queries(),
+          .omits_keys = work.omits(Result::OfKeys)};
 }
 
 Expr count_sheets(const Work& work) {

@@ -20,6 +20,7 @@ struct Demands {
   enum class Bias : std::uint8_t { None, OneRow, Tile } bias;
   int statistic_count = 3;
   bool sums_queries = false;
+  bool omits_keys = false;  // Their gradient, for which alone the values are needed.
 };
 
 enum class Order : std::uint8_t { ByHead, Paired, LongestFirst };
@@ -34,9 +35,13 @@ struct Tiling {
   int splits = 1;  // Of the columns.
   int row_stages = 1;
 
-  int threads() const;
+  int threads(Pass pass) const;
+  int resident_blocks(Pass pass) const;  // That a multiprocessor has the registers for.
   int shared_bytes(const Demands& demands) const;
 };
+
+// A kernel that sums the gradient of the queries takes a multiple of so many in each step.
+int summed_queries(const Device& device);
 
 // The tiling that needs the least of everything.
 Tiling smallest_tiling(const Demands& demands, const Device& device);

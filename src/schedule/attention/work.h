@@ -17,7 +17,7 @@ inline constexpr int last_axis = 3;        // Of a placement.
 inline constexpr int summary_square = 16;  // The side of the squares of Work::summary.
 inline constexpr int ranged_queries = 64;  // How many share one of Work::ranges.
 
-// Which of the kernels. The one for keys also sums the gradient of the queries, if it is given QuerySums.
+// Which of the kernels. The one for keys sums those of OfKeys, OfValues and QuerySums that it is given.
 enum class Pass : std::uint8_t { Forward, QueryGradient, KeyGradient };
 
 enum class Result : std::uint8_t {
@@ -29,6 +29,8 @@ enum class Result : std::uint8_t {
   OfValues,
   OfScores,
 };
+
+using Results = std::map<Result, Placement>;
 
 // One pass with its operands in memory. Every placement has four axes, of which the last is contiguous. An
 // axis of size 1 is broadcast. Rows of floats start on 16-byte boundaries, but for those of a log-sum-exp
@@ -51,7 +53,7 @@ struct Work {
   // those of all heads that share their keys, but its result has the node's own axes.
   std::optional<std::array<Cache, 2>> caches;
 
-  std::map<Result, Placement> results;
+  Results results;
 
   // [batch, head, statistic, query]. They are found by the pass that is given the forward pass's result.
   std::optional<Placement> statistics;
@@ -65,6 +67,7 @@ struct Work {
   bool finds_statistics() const { return operands.contains(op::Attention::Out); }
   bool bias_is_one_row() const { return bias && bias->shape[query_axis] == 1; }
   bool sums_queries() const { return results.contains(Result::QuerySums); }
+  bool omits(Result gradient) const { return rows_are_keys() && !results.contains(gradient); }
   bool checks_indices() const;
   const Expr& rows() const { return extent(rows_are_keys() ? key_axis : query_axis); }
   const Expr& columns() const { return extent(rows_are_keys() ? query_axis : key_axis); }
@@ -85,7 +88,10 @@ std::optional<Refusal> refusal(const Request& request, const Device& device);
 
 // Whether the kernel for keys had better sum the gradient of the queries than leave it to a kernel of its
 // own.
-bool prefers_one_kernel(const Work& work, const Target& target);
+bool prefers_one_kernel(Work work, const Target& target);
+
+// Whether one kernel has the registers for the gradients of both keys and values.
+bool sums_keys_with_values(int head_size, int value_size);
 
 // Whether the kernel for few queries has room for such heads.
 bool can_decode(int head_size, int value_size, const Device& device);

@@ -1,36 +1,14 @@
-// The backward pass on sm_90a: a kernel for the gradient of the queries, and its transpose for those of the
-// keys and values.
-//
-//                 rows (resident)    columns (streamed)    sums
-//   for queries   Q, dO              K, V                  dQ += dS K
-//   for keys      K, V               Q, dO                 dK += dS Q, dV += P dO
-//
-// Both multiply the first pair to S and the second to dP. Then P = exp(S - base) and dS = P (dP - delta).
-// Together they take seven products, and repeat bit for bit. With query_sums.cuh the kernel for keys does all
-// the work in five, but adds to dQ in any order.
+// The backward pass on sm_90a: see gradients.cuh.
 #pragma once
 
-#include "attention/dropout.cuh"
+#include "attention/gradients.cuh"
 #include "attention/query_sums.cuh"
-#include "attention/results.cuh"
-#include "attention/statistics.cuh"
 
 namespace ww::attention {
 
 struct BackwardSources {
   Source q, k, v, bias, d_out;
   Source statistics;  // Where rows are keys. A box is one statistic of a step's queries.
-};
-
-template <Config C>
-struct Gradients {
-  // Where columns are split, these are float32 workspaces whose batch axis counts the splits of each batch.
-  using Stored = Choose<C.splits_columns, float, Element<C>>;
-  Rows<Stored> first;   // Of Q or K.
-  Rows<Stored> second;  // Of V, or of the biased scores if `stores_score_gradient`.
-
-  Statistics<C> statistics;  // The kernel for queries finds them, and leaves them for the other.
-  const TensorMap* query_sums;
 };
 
 template <Config C>
@@ -48,9 +26,9 @@ class WgmmaBackward {
   static constexpr int second_rows = RowTile::bytes(C.head_size);
   static constexpr int second_columns = ColumnTile::bytes(C.head_size);
   static constexpr int bias_offset = second_columns + ColumnTile::bytes(C.value_size);
-  static constexpr int statistic_bytes = for_keys ? ceil_div(C.tile_columns, 32) * 128 : 0;
+  static constexpr int statistic_bytes = staged_statistic_bytes<C>;
 
-  using RowRing = Ring<C.row_stages, second_rows + RowTile::bytes(C.value_size)>;
+  using RowRing = Ring<C.row_stages, second_rows + (C.omits_keys ? 0 : RowTile::bytes(C.value_size))>;
   using ColumnRing = Ring<C.stages, bias_offset + BiasTile<C>::bytes>;
   static constexpr int sums_start = RowRing::bytes + ColumnRing::bytes;
   static constexpr int statistics_start = sums_start + QuerySums<C>::bytes;
@@ -60,11 +38,12 @@ class WgmmaBackward {
 
  public:
   using Sources = BackwardSources;
+  using Targets = Gradients<C, const TensorMap*>;
   static constexpr int shared_bytes = sums_barriers + QuerySums<C>::barrier_bytes;
 
   template <class R>
   __device__ __forceinline__ static void run(const BackwardSources& sources, const Problem& problem,
-                                             const R& rules, const Gradients<C>& gradients) {
+                                             const R& rules, const Targets& gradients) {
     WgmmaBackward block(dynamic_shared_memory());
     block.rows_.initialise(consumer_warps<C>);
     block.columns_.initialise(consumer_warps<C>);
@@ -76,14 +55,6 @@ class WgmmaBackward {
   }
 
  private:
-  // The heads of queries that a tile meets.
-  __device__ __forceinline__ static Steps heads_of(const Problem& problem, const Tile& tile) {
-    const int group = for_keys ? problem.group : 1;
-    const int first = tile.head * group;
-    if (!problem.splits_heads<C>()) return {first, first + group};
-    return {first + tile.split * group / problem.splits, first + (tile.split + 1) * group / problem.splits};
-  }
-
   __device__ __forceinline__ explicit WgmmaBackward(SharedAddress shared)
       : rows_(shared, shared + row_barriers),
         columns_(shared + RowRing::bytes, shared + column_barriers),
@@ -97,17 +68,19 @@ class WgmmaBackward {
 
   __device__ __forceinline__ void produce(const BackwardSources& sources, const Problem& problem,
                                           const Tile& tile) {
-    const Steps heads = heads_of(problem, tile);
+    const Steps heads = heads_of<C>(problem, tile);
     rows_.fill(RowRing::bytes / C.row_stages, [&](SharedAddress buffer, Barrier full) {
       const Source &first = for_keys ? sources.k : sources.q, &second = for_keys ? sources.v : sources.d_out;
       first.load<C.head_size>(RowTile{buffer}, full, tile.batch, heads.begin, tile.first_row);
-      second.load<C.value_size>(RowTile{buffer + second_rows}, full, tile.batch, heads.begin, tile.first_row);
+      if constexpr (!C.omits_keys)
+        second.load<C.value_size>(RowTile{buffer + second_rows}, full, tile.batch, heads.begin,
+                                  tile.first_row);
     });
     constexpr int bytes = bias_offset + bias_copy_bytes<C> +
                           (for_keys ? statistic_count<C> * sizeof(float) * C.tile_columns : 0);
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
-      const auto walk = walk_of<C>(problem, tile, head);
+      const Walk<C> walk(problem, tile, head);
 #pragma unroll 1
       for (int j = 0; j < walk.steps(); ++j) {
         const int column = walk.step(j, tile.first_row).first_column;
@@ -124,40 +97,14 @@ class WgmmaBackward {
     }
   }
 
-  // The statistics of the thread's two rows, or of two of its columns.
-  using StatisticPairs = float[3][2];
-
-  // Of the i-th score of a step, for i = 0, 1, 2 and so on.
-  __device__ __forceinline__ float next(Statistic which, StatisticPairs& pairs, int i) const {
-    if (for_keys && i % 4 == 0)
-      load_shared(pairs[which],
-                  staged_statistic(which) + (fragment_column(i) + lane() % 4 * 2) * sizeof(float));
-    return pairs[which][for_keys ? i % 2 : row_of(i)];
-  }
-
-  __device__ __forceinline__ static void find_statistics(StatisticPairs& pairs, const Problem& problem,
-                                                         const Statistics<C>& statistics, const Tile& tile,
-                                                         int first_row) {
-    float found[2][3];
-#pragma unroll
-    for (int r = 0; r < 2; ++r)
-      statistics.find(found[r], problem, tile.batch, tile.head, first_row + lane() / 4 + 8 * r);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      statistics.store(found[r], problem, tile.batch, tile.head, first_row + lane() / 4 + 8 * r);
-      for (int which = 0; which < 3; ++which) pairs[which][r] = found[r][which];
-    }
-  }
-
   template <class R>
-  __device__ __forceinline__ void consume(const Problem& problem, const R& rules,
-                                          const Gradients<C>& gradients, const Tile& tile, int warp) {
+  __device__ __forceinline__ void consume(const Problem& problem, const R& rules, const Targets& gradients,
+                                          const Tile& tile, int warp) {
     const int part = tile.first_row + warp / 4 * 64, first_row = tile.first_row + 16 * warp;
     const MatrixDescriptor column_tiles(ColumnTile{columns_.start()});
     constexpr float gain = C.gain();
     const Dropout<C> dropout(problem);
-    StatisticPairs statistics;
-    if constexpr (!for_keys) find_statistics(statistics, problem, gradients.statistics, tile, first_row);
+    OwnStatistics<C> statistics(problem, gradients.statistics, tile, first_row);
     float first_sums[C.head_size / 2] = {}, second_sums[C.value_size / 2] = {};
 
     rows_.wait();
@@ -174,21 +121,18 @@ class WgmmaBackward {
       float s[count], d[count], slopes[count], bases[count];
       columns_.wait();
 #pragma unroll
-      for (int i = 0; loads_bases_first && i < count; ++i) bases[i] = next(Base, statistics, i);
-      first.start_product(s, first_tile);
-      second.start_product(d, second_tile);
-
-      wgmma_wait<1>(s);
-      const BiasTile<C> bias = {{buffer + bias_offset}, 16 * warp};
-      auto to_weights = [&] {
-#pragma unroll
-        for (int i = 0; i < count; ++i) {
-          const float base = loads_bases_first ? bases[i] : next(Base, statistics, i);
-          s[i] = flushed_exp2(keeps_products<C> ? exponent<C>(s[i], base, problem.scale)
-                                                : fmaf(s[i] - base, log2_e, -next(Rest, statistics, i)));
-        }
-        pin(s);
+      for (int i = 0; loads_bases_first && i < count; ++i)
+        bases[i] = statistics.next(Base, i, staged_statistic(Base));
+      auto statistic = [&](Statistic which, int i) {
+        return loads_bases_first && which == Base ? bases[i]
+                                                  : statistics.next(which, i, staged_statistic(which));
       };
+      first.start_product(s, first_tile);
+      if constexpr (!C.omits_keys) second.start_product(d, second_tile);
+
+      wgmma_wait<C.omits_keys ? 0 : 1>(s);
+      const BiasTile<C> bias = {{buffer + bias_offset}, 16 * warp};
+      auto to_weights = [&] { recover_weights<C>(s, problem.scale, statistic), pin(s); };
       // With the exponentials inside the branch, ptxas cannot lift the wait for dP above them.
       const bool may_hide = summary.may_hide();
       if (step.masked || is_ragged || may_hide)
@@ -199,43 +143,37 @@ class WgmmaBackward {
       dropout.negate_dropped(s, patch);
 
       u32 weights[count / 2], score_gradients[count / 2];
-      if constexpr (for_keys) {
+      if constexpr (sums_values<C>) {
         to_rectified_operand<T>(weights, s);
         pin(weights);
         start_accumulating<C>(second_sums, weights, second_tile);
       }
-      wgmma_wait<for_keys ? 1 : 0>(d);
+      if constexpr (!C.omits_keys) wgmma_wait<sums_values<C> ? 1 : 0>(d);
       if (frees_rows) rows_.release();
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        const float delta = next(Delta, statistics, i);
-        s[i] = C.has_dropout() ? fmaf(__saturatef(s[i]), d[i], -fabsf(s[i]) * delta) : s[i] * (d[i] - delta);
+      if constexpr (!C.omits_keys) {
+        differentiate_softmax<C>(s, d, statistic);
+        if constexpr (C.stores_score_gradient) gradients.store_of_scores(problem, patch, s);
+        differentiate_scores(s, slopes, step.masked || may_hide, problem, rules, patch, bias);
+        to_operand<T>(score_gradients, s);
+        pin(score_gradients);
+        start_accumulating<C>(first_sums, score_gradients, first_tile);
       }
-      if constexpr (C.stores_score_gradient) store_score_gradient(gradients.second, problem, patch, s);
-      if constexpr (C.changes_scores) {
-        // A score that is hidden, or replaced by a constant, has no slope.
-#pragma unroll
-        for (int i = 0; i < count; ++i) s[i] = slopes[i] == 0 ? 0 : s[i] * slopes[i];
-      } else if constexpr (C.masks_replace) {
-        if (step.masked || may_hide || C.bias_replaces) clear_hidden(s, problem, rules, patch, bias);
-      }
-      to_operand<T>(score_gradients, s);
-      pin(score_gradients);
-      start_accumulating<C>(first_sums, score_gradients, first_tile);
       // Statistics and a bias were loaded from the stage. Their fence, or that of `put`, runs beside the
       // product.
       if constexpr (C.sums_queries)
         query_sums_.put(score_gradients, warp);
       else if constexpr (for_keys || C.has_bias)
         warp_proxy_fence();
-      if constexpr (for_keys)
+      if constexpr (C.omits_keys)
+        wgmma_wait<0>(second_sums);
+      else if constexpr (sums_values<C>)
         wgmma_wait<0>(first_sums, second_sums);
       else
         wgmma_wait<0>(first_sums);
       columns_.release();
     };
 
-    const Steps heads = heads_of(problem, tile);
+    const Steps heads = heads_of<C>(problem, tile);
     int skipped = 0;
     if constexpr (C.sums_queries) {
       Patch late = {tile.batch, -1};
@@ -244,7 +182,7 @@ class WgmmaBackward {
       };
 #pragma unroll 1
       for (int head = heads.begin; head < heads.end; ++head) {
-        const auto walk = walk_of<C>(problem, tile, head);
+        const Walk<C> walk(problem, tile, head);
         const Steps steps = walk.steps_of(part);
 #pragma unroll 1
         for (int j = 0; j < walk.steps(); ++j) {
@@ -262,7 +200,7 @@ class WgmmaBackward {
     } else {
 #pragma unroll 1
       for (int head = heads.begin; head < heads.end; ++head) {
-        const auto walk = walk_of<C>(problem, tile, head);
+        const Walk<C> walk(problem, tile, head);
         const Steps steps = walk.steps_of(part);
         columns_.skip(skipped + steps.begin);
 #pragma unroll 1
@@ -272,31 +210,8 @@ class WgmmaBackward {
       }
     }
 
-    const int batch = C.splits_columns ? tile.batch * problem.splits + tile.split : tile.batch;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = first_row + lane() / 4 + 8 * r;
-      const bool exists = row < problem.rows<C>();
-      store_row<C.head_size>(gradients.first.at(batch, tile.head, row), exists ? C.head_size : 0, first_sums,
-                             r, problem.scale * gain);
-      if constexpr (for_keys) {
-        store_row<C.value_size>(gradients.second.at(batch, tile.head, row), exists ? C.value_size : 0,
-                                second_sums, r, gain);
-      }
-    }
+    gradients.store(problem, tile, first_row, first_sums, second_sums);
     columns_.skip(skipped);
-  }
-
-  // Its rows are padded to a multiple of 8. Steps that are skipped are not written.
-  __device__ __forceinline__ static void store_score_gradient(const Rows<T>& target, const Problem& problem,
-                                                              const Patch& patch, const float (&d)[count]) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = patch.first_row + lane() / 4 + 8 * r;
-      const int limit = row < problem.queries ? ceil_div(problem.keys, 8) * 8 - patch.first_column : 0;
-      store_row<C.tile_columns>(target.at(patch.batch, patch.head, row) + patch.first_column, limit, d, r,
-                                C.gain());
-    }
   }
 
   RowRing rows_;
