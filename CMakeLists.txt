@@ -51,6 +51,7 @@ target_include_directories(warpweld PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
 # Folded constants and emulated instructions must round once per operation, on every host.
 target_compile_options(warpweld PRIVATE ${warnings} -ffp-contract=off)
 target_link_libraries(warpweld PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+include(cmake/json.cmake)
 # The emulator sets rounding modes, and is too slow in any build unless its loops over lanes vectorise.
 set_source_files_properties(${emulator_sources} PROPERTIES COMPILE_OPTIONS "-O3;-frounding-math;-fno-math-errno;-fno-trapping-math"
                                                            SKIP_PRECOMPILE_HEADERS ON)

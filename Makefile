@@ -60,9 +60,9 @@ sanitize-address sanitize-thread: sanitize-%: build/%/build.ninja
 	TSAN_OPTIONS=die_after_fork=0:report_thread_leaks=0:ignore_noninstrumented_modules=1 $(CTEST) --test-dir build/$* --timeout 3000
 
 # An input that fails is saved in build/fuzz. The fuzzer runs it again if it is given the file.
-fuzz: build/address/build.ninja build/fuzz/ptx
-	$(BIN)/cmake --build build/address --parallel $(JOBS) --target ptx_fuzzer cache_fuzzer
-	for part in ptx cache; do \
+fuzz: build/address/build.ninja build/fuzz/ptx build/fuzz/model
+	$(BIN)/cmake --build build/address --parallel $(JOBS) --target ptx_fuzzer cache_fuzzer model_fuzzer
+	for part in ptx cache model; do \
 	  mkdir -p build/fuzz/$$part && TMPDIR=/dev/shm build/address/$${part}_fuzzer build/fuzz/$$part -artifact_prefix=build/fuzz/ \
 	    -max_total_time=$(FUZZ_SECONDS) -timeout=30 -verbosity=0 -print_funcs=0 -print_final_stats=1 || exit; \
 	done
@@ -121,3 +121,6 @@ build/thread/build.ninja: | .venv/.packages
 
 build/fuzz/ptx: | .venv/.warpweld
 	$(BIN)/python -m tests.fuzz.ptx_seeds $@
+
+build/fuzz/model: | .venv/.packages
+	$(BIN)/python tests/fuzz/model_seeds.py $@

@@ -29,6 +29,8 @@ target_link_libraries(mock_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(executor_test PRIVATE mock_driver)
 target_link_libraries(plans_test PRIVATE mock_driver)
 target_link_libraries(sharing_test PRIVATE mock_driver)
+target_link_libraries(model_test PRIVATE mock_driver)
+target_compile_definitions(model_test PRIVATE KEPT_MODELS="${PROJECT_SOURCE_DIR}/tests/python/models")
 
 find_path(cuda_headers cuda.h PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(cuda_headers)
@@ -40,3 +42,12 @@ add_test(NAME installed_library
                  "-Dgenerator=${CMAKE_GENERATOR}" "-Dmake=${CMAKE_MAKE_PROGRAM}" "-Dcompiler=${CMAKE_CXX_COMPILER}"
                  "-Dmodule=$<$<TARGET_EXISTS:_core>:$<TARGET_FILE:_core>>"
                  -P "${PROJECT_SOURCE_DIR}/tests/cpp/library/installed_library.cmake")
+
+add_executable(generate examples/cpp/generate.cpp)
+target_compile_options(generate PRIVATE ${warnings} -O0)
+target_link_libraries(generate PRIVATE warpweld)
+if(TARGET _core)
+  add_test(NAME generation COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tests/cpp/library/generation.py"
+                                   $<TARGET_FILE:generate> distilgpt2)
+  set_tests_properties(generation PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -3,3 +3,4 @@
 
 #include "warpweld/definition.h"
 #include "warpweld/function.h"
+#include "warpweld/model.h"

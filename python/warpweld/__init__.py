@@ -17,8 +17,10 @@ from warpweld.errors import (
 from warpweld.runtime import Stats, stats
 
 if TYPE_CHECKING:
+    from warpweld._explain import explain
     from warpweld._jit import jit
-    from warpweld.frontend.explain import explain
+    from warpweld.saved.loader import load
+    from warpweld.saved.writer import save
 
 __all__ = [
     "CudaError",
@@ -33,6 +35,8 @@ __all__ = [
     "UserError",
     "explain",
     "jit",
+    "load",
+    "save",
     "stats",
 ]
 
@@ -40,9 +44,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These import PyTorch, which takes seconds.
     if name == "explain":
-        return importlib.import_module("warpweld.frontend.explain").explain
+        return importlib.import_module("warpweld._explain").explain
     if name == "jit":
         return importlib.import_module("warpweld._jit").jit
+    if name == "load":
+        return importlib.import_module("warpweld.saved.loader").load
+    if name == "save":
+        return importlib.import_module("warpweld.saved.writer").save
     if name in ("tile", "tilelang"):
         return importlib.import_module(f"warpweld.{name}")
     raise AttributeError(f"module 'warpweld' has no attribute {name!r}")

@@ -15,6 +15,7 @@ _MODES = {
     "max-autotune": ("autotune", "cudagraphs"),
     "max-autotune-no-cudagraphs": ("autotune",),
 }
+_INTERNAL = ("overrides", "stands_alone")
 _MATMUL_MODES = ("auto", "generated", "library")
 
 # Inductor's options that have a meaning here: the option that each sets, and to what if it is on and if it is off.
@@ -50,12 +51,13 @@ class Options:
     overrides: Overrides = dataclasses.field(default_factory=lambda: overrides_in_force.get() or Overrides())
     cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
     matmul: str = "auto"
+    stands_alone: bool = False  # A saved model avoids ATen even where that is no slower.
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         if mode is not None and mode not in _MODES:
             raise UserError(f"unknown mode {mode!r}. The modes are {', '.join(_MODES)}.")
-        known = sorted(field.name for field in dataclasses.fields(Options) if field.name != "overrides")
+        known = sorted(field.name for field in dataclasses.fields(Options) if field.name not in _INTERNAL)
         chosen: dict[str, Any] = dict.fromkeys(_MODES[mode or "default"], True)
         own: dict[str, Any] = {}
         for name, value in (options or {}).items():

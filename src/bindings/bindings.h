@@ -28,6 +28,7 @@ void bind_graph(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_pytorch(nb::module_& module);
 void bind_executable(nb::module_& module);
+void bind_saved(nb::module_& module);
 void bind_call_key(nb::module_& module);
 void bind_tile_language(nb::module_& module);
 void bind_tile_kernel(nb::module_& module);

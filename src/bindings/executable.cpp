@@ -10,6 +10,7 @@
 #include "base/expr_evaluation.h"
 #include "base/text.h"
 #include "program/stack_arena.h"
+#include "saved/tile_caller.h"
 
 namespace warpweld::bindings {
 namespace {
@@ -46,6 +47,12 @@ class PyTorchHost final : public Host {
             std::span<const WantedResult> wanted, std::span<HostTensor> results) override {
     const ExternalCall& external = interface_.calls[call];
     if (external.is_fallback) ++counters_.fallbacks;
+    if (external.tile) {
+      std::vector<TensorView> views;
+      for (Handle operand : operands) views.push_back(pytorch_.view(object_of(operand)));
+      return external.tile->call(*this, interface_.ordinal, operands, std::move(views), sizes, wanted,
+                                 results);
+    }
 
     const nb::object arguments = nb::steal(PyTuple_New(1 + std::ssize(operands) + std::ssize(sizes)));
     if (!arguments.is_valid()) throw nb::python_error();
@@ -239,7 +246,10 @@ void bind_executable(nb::module_& module) {
       .value("size", SymbolSource::Kind::Size)
       .value("stride", SymbolSource::Kind::Stride);
   nb::class_<SymbolSource>(module, "SymbolSource")
-      .def(nb::init<SymbolSource::Kind, std::size_t, std::size_t>());
+      .def(nb::init<SymbolSource::Kind, std::size_t, std::size_t>())
+      .def_ro("kind", &SymbolSource::kind)
+      .def_ro("argument", &SymbolSource::argument)
+      .def_ro("axis", &SymbolSource::axis);
   nb::class_<ExternalCall>(module, "ExternalCall").def(nb::init<nb::object, bool>());
   nb::class_<Assumptions>(module, "Assumptions")
       .def(nb::init<std::vector<Expr>, std::vector<Expr>>(), "conditions"_a, "integers"_a);

@@ -1,6 +1,7 @@
 // A Program with the calling convention of a PyTorch graph: one list of tensors and numbers in, one list out.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -8,6 +9,10 @@
 #include "base/error.h"
 #include "bindings/pytorch.h"
 #include "program/program.h"
+
+namespace warpweld::saved {
+class TileCaller;
+}  // namespace warpweld::saved
 
 namespace warpweld::bindings {
 
@@ -23,6 +28,7 @@ struct ExternalCall {
   // Takes the run's context, the operands and the sizes. Returns a tensor or a sequence.
   nb::object function;
   bool is_fallback = false;
+  std::shared_ptr<const saved::TileCaller> tile = {};  // In place of the function, in a saved model.
 };
 
 // What the graph takes for granted of its symbols, and PyTorch does not guard.

@@ -58,4 +58,5 @@ NB_MODULE(_core, module) {
   bind_call_key(module);
   bind_tile_language(module);
   bind_tile_kernel(module);
+  bind_saved(module);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "library/tensors.h"
 #include "program/program.h"
 
 namespace warpweld {
@@ -42,14 +43,6 @@ class PoolHost final : public Host {
   Executor& executor_;
   Stream stream_;
 };
-
-std::vector<std::int64_t> given_or_contiguous_strides(const Tensor& tensor) {
-  if (!tensor.strides.empty()) return tensor.strides;
-  std::vector<std::int64_t> strides(tensor.sizes.size(), 1);
-  for (std::size_t axis = strides.size(); axis > 1; --axis)
-    strides[axis - 2] = strides[axis - 1] * tensor.sizes[axis - 1];
-  return strides;
-}
 
 }  // namespace
 

@@ -109,11 +109,34 @@ const Binary& Compiler::find_or_build(const CompileRequest& request) {
 
   bool was_known = true;
   const Binary& binary = entry.get([&] {
-    was_known = false;
-    return std::make_unique<Binary>(build(request));
+    const std::string id = fingerprint(request);
+    const Binary* adopted = find_adopted(id);
+    was_known = adopted != nullptr;
+    auto made = std::make_unique<Binary>(was_known ? *adopted : build(request));
+    const std::lock_guard noting(mutex_);
+    by_fingerprint_[id] = made.get();
+    return made;
   });
   if (was_known) ++counters_.cache_hits;
   return binary;
+}
+
+void Compiler::adopt(const std::string& fingerprint, Binary binary) {
+  const std::shared_lock no_fork(fork_lock());
+  const std::lock_guard lock(mutex_);
+  adopted_.try_emplace(fingerprint, std::move(binary));
+}
+
+const Binary* Compiler::find_adopted(const std::string& fingerprint) {
+  const std::lock_guard lock(mutex_);
+  const auto found = adopted_.find(fingerprint);
+  return found != adopted_.end() ? &found->second : nullptr;
+}
+
+std::map<std::string, const Binary*> Compiler::binaries() {
+  const std::shared_lock no_fork(fork_lock());
+  const std::lock_guard lock(mutex_);
+  return by_fingerprint_;
 }
 
 Binary Compiler::build(const CompileRequest& request) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <span>
 #include <string>
@@ -26,11 +27,16 @@ class Compiler {
   const Nvrtc& nvrtc();
   std::vector<const Binary*> compile(std::span<const CompileRequest> requests);
 
+  // See Runtime.
+  void adopt(const std::string& fingerprint, Binary binary);
+  std::map<std::string, const Binary*> binaries();
+
  private:
   class JobSlot;
 
   const Binary& find_or_build(const CompileRequest& request);
   Binary build(const CompileRequest& request);
+  const Binary* find_adopted(const std::string& fingerprint);
 
   const Settings& settings_;
   Counters& counters_;
@@ -39,6 +45,8 @@ class Compiler {
 
   std::mutex mutex_;  // Guards what follows.
   std::unordered_map<std::string, Lazy<Binary>> binaries_;
+  std::map<std::string, const Binary*> by_fingerprint_;  // The same.
+  std::map<std::string, Binary> adopted_;
   int running_jobs_ = 0;
   std::condition_variable job_ended_;
 };

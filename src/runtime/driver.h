@@ -152,6 +152,9 @@ class Driver {
   Call<void*, Stream> free{library_, "cuMemFreeAsync"};
   Call<void*, unsigned char, std::size_t, Stream> fill{library_, "cuMemsetD8Async"};
   Call<void*, const void*, std::size_t, Stream> copy{library_, "cuMemcpyDtoDAsync_v2"};
+  Call<void*, const void*, std::size_t, Stream> upload{library_, "cuMemcpyHtoDAsync_v2"};
+  Call<void*, const void*, std::size_t, Stream> download{library_, "cuMemcpyDtoHAsync_v2"};
+  Call<Stream> wait_for_stream{library_, "cuStreamSynchronize"};
 
   Call<Stream, cu::CaptureStatus*> capture_status{library_, "cuStreamIsCapturing"};
   Call<cu::CaptureMode*> exchange_capture_mode{library_, "cuThreadExchangeStreamCaptureMode"};

@@ -87,6 +87,8 @@ class EmulatorExecutor final : public Executor {
 
   void clear(std::span<std::byte> memory, Stream) override { std::ranges::fill(memory, std::byte{0}); }
   void copy(std::span<const std::byte> from, std::byte* to, Stream) override { std::ranges::copy(from, to); }
+  void upload(std::span<const std::byte> from, std::byte* to, Stream) override { copy(from, to, nullptr); }
+  void download(std::span<const std::byte> from, std::byte* to, Stream) override { copy(from, to, nullptr); }
   void mark_unwritten(std::span<std::byte> memory) override { std::ranges::fill(memory, poison); }
 
   bool can_time(Stream) override { return false; }

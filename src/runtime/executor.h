@@ -1,5 +1,5 @@
 // Where kernels run: on a GPU, or in the emulator. Every function may be called from any thread, and none
-// but `time` waits for a GPU.
+// but `time`, `upload` and `download` waits for a GPU.
 #pragma once
 
 #include <cstddef>
@@ -61,6 +61,10 @@ class Executor {
 
   virtual void clear(std::span<std::byte> memory, Stream stream) = 0;
   virtual void copy(std::span<const std::byte> from, std::byte* to, Stream stream) = 0;
+
+  // From and to the host's memory.
+  virtual void upload(std::span<const std::byte> from, std::byte* to, Stream stream) = 0;
+  virtual void download(std::span<const std::byte> from, std::byte* to, Stream stream) = 0;
 
   // For memory that was just allocated. The emulator poisons it, so that a missing store shows.
   virtual void mark_unwritten(std::span<std::byte> memory) = 0;

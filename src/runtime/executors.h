@@ -14,4 +14,6 @@ class Driver;
 std::unique_ptr<Executor> make_gpu_executor(const Driver& driver, int ordinal, Compiler& compiler);
 std::unique_ptr<Executor> make_emulator_executor(const Device& device, const MessageHandler& on_race);
 
+CompileRequest clearing_kernel(const Device& device);  // What `Executor::clear` launches on a GPU.
+
 }  // namespace warpweld

@@ -278,6 +278,18 @@ class GpuExecutor final : public Executor {
     if (!from.empty()) driver_(driver_.copy, to, from.data(), from.size(), stream);
   }
 
+  void upload(std::span<const std::byte> from, std::byte* to, Stream stream) override {
+    const ContextScope scope = gpu_.enter(stream);
+    if (!from.empty()) driver_(driver_.upload, to, from.data(), from.size(), stream);
+    driver_(driver_.wait_for_stream, stream);
+  }
+
+  void download(std::span<const std::byte> from, std::byte* to, Stream stream) override {
+    const ContextScope scope = gpu_.enter(stream);
+    if (!from.empty()) driver_(driver_.download, to, from.data(), from.size(), stream);
+    driver_(driver_.wait_for_stream, stream);
+  }
+
   void mark_unwritten(std::span<std::byte>) override {}
 
   bool can_time(Stream stream) override {
@@ -311,7 +323,7 @@ class GpuExecutor final : public Executor {
 
   const GpuKernel& clear_kernel() {
     return clear_kernel_.get([&] {
-      const CompileRequest request = {"clear", clear_source, gpu_.device.architecture};
+      const CompileRequest request = clearing_kernel(gpu_.device);
       return std::make_unique<GpuKernel>(gpu_, *compiler_.compile({&request, 1}).front());
     });
   }
@@ -334,6 +346,8 @@ class GpuExecutor final : public Executor {
 };
 
 }  // namespace
+
+CompileRequest clearing_kernel(const Device& device) { return {"clear", clear_source, device.architecture}; }
 
 std::unique_ptr<Executor> make_gpu_executor(const Driver& driver, int ordinal, Compiler& compiler) {
   return std::make_unique<GpuExecutor>(driver, ordinal, compiler);

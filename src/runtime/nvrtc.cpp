@@ -23,6 +23,10 @@ constexpr int internal_error = 11;
 // NVRTC's own cache starts the driver, and a hit in it comes without the report of ptxas.
 constexpr const char* no_cache = "--no-cache";
 
+// Without --fmad=false, a multiplication and an addition would round once, where eager rounds twice.
+constexpr const char* fixed_options[] = {"-std=c++20", "-default-device", "--fmad=false",
+                                         "--ptxas-options=-v"};
+
 // Before 12.5 inline PTX takes no text as an operand, and 12.5 serialises attention's products.
 constexpr CudaVersion oldest_nvrtc = {12, 6};
 
@@ -80,6 +84,11 @@ std::string numbered_lines(const std::string& source) {
   return text;
 }
 
+std::string all_text_of(const CompileRequest& request) {
+  const auto show = [](const EmbeddedFile& header) { return concat(header.name, ":", digest(header.text)); };
+  return concat(join(headers_used_by(request.source), " ", show), "\n", request.name, "\n", request.source);
+}
+
 }  // namespace
 
 Nvrtc::Nvrtc(const Settings& settings)
@@ -105,9 +114,8 @@ std::string Nvrtc::compatible_architecture(const std::string& architecture) cons
 }
 
 std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
-  // Without --fmad=false, a multiplication and an addition would round once, where eager rounds twice.
-  std::vector<std::string> options = {"--gpu-architecture=" + compatible_architecture(request.architecture),
-                                      "-std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v"};
+  std::vector<std::string> options = {"--gpu-architecture=" + compatible_architecture(request.architecture)};
+  options.insert(options.end(), std::begin(fixed_options), std::end(fixed_options));
   if (request.flavor != Flavor::Debug) options.emplace_back("-DNDEBUG");
   if (request.flavor != Flavor::Release) options.emplace_back("-lineinfo");
   if (has_cache()) options.emplace_back(no_cache);
@@ -119,9 +127,13 @@ std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
 }
 
 std::string Nvrtc::cache_key(const CompileRequest& request) const {
-  const auto show = [](const EmbeddedFile& header) { return concat(header.name, ":", digest(header.text)); };
-  return concat(identity_, "\n", join(options(request), " "), "\n",
-                join(headers_used_by(request.source), " ", show), "\n", request.name, "\n", request.source);
+  return concat(identity_, "\n", join(options(request), " "), "\n", all_text_of(request));
+}
+
+// Line information changes no meaning.
+std::string fingerprint(const CompileRequest& request) {
+  return digest(concat(request.architecture, request.flavor == Flavor::Debug ? " debug " : " ",
+                       join(fixed_options, " "), "\n", all_text_of(request)));
 }
 
 // For the first compile of a process, NVRTC 13.0 installs signal handlers that end the process, and

@@ -61,6 +61,9 @@ class Nvrtc {
   Output cubin_{{library_, "nvrtcGetCUBINSize"}, {library_, "nvrtcGetCUBIN"}};
 };
 
+// Differs whenever the kernel's meaning could. Unlike a cache key, it is the same under every NVRTC.
+std::string fingerprint(const CompileRequest& request);
+
 // What the report of ptxas in a compile's log says of one entry point.
 ResourceUsage read_usage(std::string_view log, std::string_view kernel_name);
 

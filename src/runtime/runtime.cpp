@@ -24,6 +24,15 @@ void check_compatible(const Driver& driver, const Nvrtc& nvrtc) {
                            driver.version().major, "."));
 }
 
+// A saved model may need none. Whatever does will report that it is missing.
+const Nvrtc* nvrtc_if_any(Compiler& compiler) {
+  try {
+    return &compiler.nvrtc();
+  } catch (const SystemError&) {
+    return nullptr;
+  }
+}
+
 }  // namespace
 
 struct Runtime::State {
@@ -57,6 +66,12 @@ std::vector<const Binary*> Runtime::compile(std::span<const CompileRequest> requ
 
 const Binary& Runtime::compile(const CompileRequest& request) { return *compile({&request, 1}).front(); }
 
+void Runtime::adopt(const std::string& fingerprint, Binary binary) {
+  state_->compiler.adopt(fingerprint, std::move(binary));
+}
+
+std::map<std::string, const Binary*> Runtime::binaries() { return state_->compiler.binaries(); }
+
 Executor& Runtime::emulator(const Device& device) {
   const std::lock_guard lock(state_->mutex);
   for (const auto& emulator : state_->emulators) {
@@ -71,7 +86,7 @@ Executor& Runtime::gpu(int ordinal) {
   if (ordinal < 0 || ordinal >= gpu_count()) {
     throw UserError(concat("there is no GPU ", ordinal, ": this process sees ", gpu_count(), "."));
   }
-  check_compatible(driver(), state_->compiler.nvrtc());
+  if (const Nvrtc* nvrtc = nvrtc_if_any(state_->compiler)) check_compatible(driver(), *nvrtc);
   return *state_->gpus.emplace(ordinal, make_gpu_executor(driver(), ordinal, state_->compiler)).first->second;
 }
 

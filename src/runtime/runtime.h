@@ -4,6 +4,7 @@
 // NVRTC and the driver only when they are first needed.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -42,6 +43,10 @@ class Runtime {
   // Compiles in parallel those that no cache holds. The results are valid as long as the Runtime.
   std::vector<const Binary*> compile(std::span<const CompileRequest> requests);
   const Binary& compile(const CompileRequest& request);
+
+  // From now on, a request with this `fingerprint` (see nvrtc.h) gets this binary, and needs no NVRTC.
+  void adopt(const std::string& fingerprint, Binary binary);
+  std::map<std::string, const Binary*> binaries();  // All that were asked for, by their fingerprints.
 
   Executor& emulator(const Device& device);
 

@@ -146,6 +146,13 @@ int cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t bytes, void*) {
   std::memcpy(to, from, bytes);
   return 0;
 }
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t bytes, void* stream) {
+  return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, std::size_t bytes, void* stream) {
+  return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+int cuStreamSynchronize(void*) { return answer(&driver().waits, driver().waits + 1); }
 
 int cuStreamIsCapturing(void*, int* status) { return answer(status, driver().is_capturing ? 1 : 0); }
 int cuStreamGetCtx_v2(void* stream, std::intptr_t* context, void** green) {

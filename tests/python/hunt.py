@@ -35,6 +35,8 @@ SEARCHES = {
     "states": "random_states",
     "calls": "random_calls",
     "tiles": "random_tiles",
+    "saved": "random_saved",
+    "files": "random_files",
 }
 CASES_PER_PROCESS = 2000  # A process keeps every kernel that it has compiled.
 HUNG_SECONDS = 900

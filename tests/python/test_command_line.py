@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from harness import counted, run_python
+from warpweld import load
 from warpweld.cli import agreement, app, bench, kernel_set, page, program_file, terminal
 from warpweld.report import Operator, Report
 
@@ -549,3 +550,23 @@ def test_cache_shows_and_clears_its_own_entries(write, tmp_path):
     shown, cleared, after = done.stdout.splitlines()[-3:]
     assert "holds 1 entry" in shown and "Removed 1 entry" in cleared and "holds 0 entries" in after
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.host
+def test_save_writes_a_model_that_loads_and_is_explained(warpweld, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM.format(more="", result="x.softmax(1)"))
+    assert warpweld("save", "program.py", "-o", "model.ww", "--dynamic", "0:0", "--set", "rows=3").status == 0
+    x = torch.randn(4, 7)
+    with counted():
+        torch.testing.assert_close(load("model.ww", device="cpu")(x), x.softmax(1))
+    assert "Kernels: 1" in warpweld("explain", "model.ww").out
+
+    (tmp_path / "short.ww").write_bytes((tmp_path / "model.ww").read_bytes()[:-1])
+    for arguments, message in [
+        (("explain", "short.ww"), "cut short"),
+        (("explain", "model.ww", "--backward"), "do not apply"),
+        (("save", "program.py", "-o", "program.py"), "takes a .ww file"),
+        (("save", "program.py", "-o", "model.ww", "--dynamic", "0:2"), "no such axis"),
+    ]:
+        outcome = warpweld(*arguments)
+        assert (outcome.status, message in outcome.err) == (2, True), outcome.err

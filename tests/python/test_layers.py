@@ -12,7 +12,18 @@ import warpweld
 PACKAGE = Path(warpweld.__file__).parent
 
 # Each may import those before it, and the small modules beside them, which import none of these.
-LAYERS = ["compat", "trace", "lowering", "attention", "frontend", "backend", "_jit", "cli"]
+LAYERS = [
+    "compat",
+    "trace",
+    "lowering",
+    "attention",
+    "frontend",
+    "saved",
+    "backend",
+    "_explain",
+    "_jit",
+    "cli",
+]
 
 
 def imported_parts(path):

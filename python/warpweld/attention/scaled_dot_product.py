@@ -49,10 +49,10 @@ def _as_bias(visible: Tensor, like: Tensor) -> Tensor:
     return torch.where(visible, like.new_zeros(()), -math.inf)
 
 
-def _as_products(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any, **settings: Any
+def as_products(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *rest: Any, **settings: Any
 ) -> Tensor:
-    """PyTorch traces the statistics of its CPU kernel as float32, but that kernel's gradient needs them in float64."""
+    """In the layout that eager's own choice of a kernel gives."""
     op = aten.scaled_dot_product_attention.default
     expected = compat.untraced_composite(op, query, key, value, mask, *rest, **settings)
     if mask is not None and mask.dtype == torch.bool:
@@ -82,8 +82,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     trains = is_trained(query, key, value, attn_mask)
+    # PyTorch traces the statistics of its CPU kernel as float32, but that kernel's gradient needs them in float64.
     if trains and query.dtype == torch.float64 and query.device.type == "cpu":
-        return _as_products(
+        return as_products(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     if not _may_be_fused() or not 0 <= dropout_p < 1:

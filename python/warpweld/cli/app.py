@@ -118,7 +118,7 @@ def bench(
 
 @app.command()
 def explain(
-    file: File,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A program file, or a saved model (.ww).")],
     settings: Settings = None,
     evaluate: Evaluate = False,
     arch: Architecture = None,
@@ -140,7 +140,12 @@ def explain(
         raise WrongUse(f"--html takes an .html file in a folder that exists, not {html}")
     from warpweld.cli import explain, kernel_set, page
 
-    report = explain.report_of(_load(file, settings), evaluate, arch, backward)
+    if file.suffix != ".ww":
+        report = explain.report_of(_load(file, settings), evaluate, arch, backward)
+    elif settings or evaluate or backward:
+        raise WrongUse("--set, --eval and --backward do not apply to a saved model")
+    else:
+        report = explain.report_of_saved(file, arch)
     print(explain.code(report, source, ptx) if source or ptx else explain.describe(report))
     if html:
         html.write_text(page.render(file.name, report), encoding="utf-8", errors="replace")
@@ -180,6 +185,30 @@ def export(
     from warpweld.cli.export import export
 
     export(_load(file, settings), output, evaluate, arch, force)
+
+
+@app.command()
+def save(
+    file: File,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="MODEL.ww", help="Where to write.")],
+    settings: Settings = None,
+    evaluate: Evaluate = False,
+    arch: Architecture = None,
+    dynamic: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT:AXIS", help="Let a size change, as in 0:1. Can be repeated."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if only Python could load it.")] = False,
+) -> None:
+    """Write a model with its weights and kernels to one file.
+
+    It needs no GPU. warpweld.load opens the file in Python, and warpweld::Model::load in C++.
+    """
+    if output.suffix != ".ww" or not output.parent.is_dir():
+        raise WrongUse(f"--output takes a .ww file in a folder that exists, not {output}")
+    from warpweld.cli.save import save
+
+    save(_load(file, settings), output, evaluate, arch, dynamic or [], strict)
 
 
 @app.command()

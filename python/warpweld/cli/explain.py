@@ -4,6 +4,7 @@ import linecache
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,7 @@ from warpweld.cli import terminal
 from warpweld.cli.errors import Failure, WrongUse
 from warpweld.cli.program_file import Program, needs_values
 from warpweld.report import Kernel, Report, byte_size, short_name
+from warpweld.saved import explain as saved
 
 NOTHING_TRACED = (
     "No work reached warpweld. If there is some, TORCH_LOGS=graph_breaks says why PyTorch kept it."
@@ -43,6 +45,13 @@ def report_of(program: Program, evaluate: bool, arch: str | None, backward: bool
                 f"what {program.path} does depends on the values of its tensors, and explain has none. "
                 "Call warpweld.explain with real tensors instead"
             ) from error
+
+
+def report_of_saved(path: Path, arch: str | None) -> Report:
+    try:
+        return saved.explain(path, arch)
+    except warpweld.UserError as error:
+        raise WrongUse(str(error)) from error
 
 
 def operator_counts(operators: Sequence[str]) -> list[str]:

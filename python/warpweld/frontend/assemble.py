@@ -21,6 +21,18 @@ CPU_ORDINAL = -1
 
 
 @dataclass(frozen=True)
+class Parts:
+    """What an executable was made of, for one who saves it."""
+
+    graph: _core.Graph
+    translator: Translator
+    written: Collection[int]  # Arguments.
+    results: Sequence[Any]
+    tensor_results: Sequence[int]
+    size_results: Sequence[tuple[int, _core.Expr]]
+
+
+@dataclass(frozen=True)
 class Translation:
     run: Callable[[list[Any]], list[Any]]  # Empties the list of arguments.
     executable: _core.Executable | None = None
@@ -31,6 +43,7 @@ class Translation:
     externals: Sequence[tuple[Step, str]] = ()  # By the core's numbers, each with why it is not lowered.
     other_calls: Sequence[tuple[Step, str]] = ()  # Those that Python makes.
     fault: Exception | None = None  # Of a lowering, whose operator is left to ATen.
+    parts: Parts | None = None  # Only if it stands alone.
 
     @property
     def fallbacks(self) -> list[tuple[Step, str]]:
@@ -146,6 +159,9 @@ class _Assembler:
         )
         executable = _core.Executable(runtime(), pytorch(), graph, chosen, interface)
         is_bare = not self.around and not any(call.keeps for _, call, _ in translator.externals)
+        parts = Parts(
+            graph, translator, written, self.results, [place for place, _ in self.outputs], self.size_results
+        )
         return Translation(
             run=executable.consume if is_bare else Runner(executable, self.around, len(self.trace.results)),
             executable=executable,
@@ -156,6 +172,7 @@ class _Assembler:
             externals=[(step, reason) for step, _, reason in translator.externals],
             other_calls=self.deferred,
             fault=translator.fault,
+            parts=parts if options.stands_alone else None,
         )
 
     def _update(self, step: Step) -> None:

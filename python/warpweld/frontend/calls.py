@@ -114,6 +114,7 @@ class Call:
     """Calls a function with `Passed` and `Held` arguments filled in."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.target = function
         self.function = _FASTER.get(function) or compat.fastest_callable(function)
         self.args, self.kwargs = list(args), kwargs
         self.keeps: list[tuple[str, int | None]] = []  # Keys, each for the result or for an item of it.

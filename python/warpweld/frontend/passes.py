@@ -169,7 +169,8 @@ def trace_passes(
         effects.hold_tokens(traced)
         seeds.merge_seeds(traced)
         compile_bodies(traced, options)
-        outline_islands(traced, convention, options)
+        if not options.stands_alone:  # A saved model is one graph.
+            outline_islands(traced, convention, options)
         if convention.kind == "backward" and passes:
             static = cudagraphs.static_among_saved(passes[0].trace, passes[0].convention, traced)
             convention = dataclasses.replace(convention, static=static)

@@ -85,7 +85,7 @@ class Translator:
         self.fault: Exception | None = None  # Of the first lowering that failed.
         self.home = home_device(trace)  # Where kernels run.
         place = options.overrides.device or (self.home.index if self.home.type == "cuda" else "sm_90")
-        self.graph = Graph(place, options.matmul)
+        self.graph = Graph(place, options.matmul, options.stands_alone)
         self.sizes = Sizes(self.graph, trace)
         self.around = Surroundings()
         self.inputs: dict[Tensor, int] = {}  # With their places among the executable's arguments.

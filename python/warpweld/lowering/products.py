@@ -18,7 +18,7 @@ def _check_dtypes(*tensors: Tensor) -> None:
     dtype = tensors[0].dtype
     if any(not isinstance(each, Tensor) or each.dtype != dtype for each in tensors):
         raise Unsupported("its operands differ in dtype")
-    if not is_for_tensor_cores(dtype):
+    if not is_for_tensor_cores(dtype) and not (dtype == torch.float32 and tensors[0].graph.stands_alone):
         raise Unsupported(
             "its float32 may not use TF32" if dtype == torch.float32 else f"its operands are {dtype}"
         )
@@ -36,15 +36,20 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
     graph, builder = a.graph, a.graph.builder
     graph.require(_core.less(0, a.shape[-1]), "it has nothing to sum")
     if any(more := padding.shortfall(a, b)) and _is_left_to_cublas(a):
-        if not padding.is_worth_padding(a, b):
+        if padding.is_worth_padding(a, b):
+            left, right = (
+                padding.grown(a, [more.rows, more.depth]),
+                padding.grown(b, [more.depth, more.columns]),
+            )
+            whole = _product(left, right, dtype, bias and padding.grown(bias, [more.columns]))
+            return whole.slice(0, 0, a.shape[0]).slice(1, 0, b.shape[1])
+        if not graph.stands_alone:
             raise Unsupported("its rows are no whole vectors, and padding them would not pay")
-        left, right = padding.grown(a, [more.rows, more.depth]), padding.grown(b, [more.depth, more.columns])
-        whole = _product(left, right, dtype, bias and padding.grown(bias, [more.columns]))
-        return whole.slice(0, 0, a.shape[0]).slice(1, 0, b.shape[1])
 
     matrix = b.readable() if b.rank > 1 else builder.window(b.readable(), (*b.shape, 1), (*b.strides, 1), 0)
     added = None if bias is None else bias.readable()
-    product = graph.wrap(builder.matmul(a.readable(), matrix, added, CORE_DTYPES[dtype], allows_tf32=True))
+    allows_tf32 = is_for_tensor_cores(a.dtype)
+    product = graph.wrap(builder.matmul(a.readable(), matrix, added, CORE_DTYPES[dtype], allows_tf32))
     return product if b.rank > 1 else product.select(1, 0)
 
 

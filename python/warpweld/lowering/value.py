@@ -77,8 +77,9 @@ def flat_position(index: Sequence[Size], shape: Sequence[Size]) -> Size:
 class Graph:
     """A graph under construction."""
 
-    def __init__(self, place: int | str, matmul: str) -> None:
+    def __init__(self, place: int | str, matmul: str, stands_alone: bool = False) -> None:
         self.place, self.matmul = place, matmul  # A GPU or an architecture; the option of that name.
+        self.stands_alone = stands_alone  # Likewise.
         self.builder = _core.GraphBuilder()
         self.hints: list[int] = []  # Each symbol's value in the call that was traced.
         self.assumptions: set[Expr] = set()  # Conditions on symbols, which each call checks.

@@ -76,11 +76,12 @@ class Launcher:
         self.inputs = [each for each in func.parameters if not any(each is output for output in self.outputs)]
         self._emulated = (overrides_in_force.get() or Overrides()).device
         tensors = [each for each in (*func.parameters, *func.workspaces) if isinstance(each, Argument)]
+        self.definition = func.definition.with_fast_math() if chosen.uses_fast_math(func.rules) else func.definition
         self._core = ir.TileKernel(
             runtime(),
             host.pytorch(),
             _callbacks(),
-            func.definition.with_fast_math() if chosen.uses_fast_math(func.rules) else func.definition,
+            self.definition,
             [tensors.index(output) for output in (*self.outputs, *func.workspaces)],
             len(self.outputs),
             [isinstance(each, Argument) for each in self.inputs],

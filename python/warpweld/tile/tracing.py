@@ -25,8 +25,8 @@ from warpweld.tile.launcher import Launcher
 # A kernel's key, and for each argument its name and a letter: a tensor, an integer or a real.
 Handle = tuple[str, tuple[str, ...], str]
 
-_READ = -1  # For a place among what is written.
-_WHOLE = -1  # For a view's number of axes.
+READ = -1  # For a place among what is written.
+WHOLE = -1  # For a view's number of axes.
 
 _kernels: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictionary()
 _traced: dict[str, Launcher] = {}  # A compiled graph holds only the key.
@@ -45,6 +45,10 @@ def register(kernel: Launcher) -> Handle:
     key = f"{kernel.prim_func.name}_{next(_serials)}_{digest}"
     _kernels[key] = kernel
     return key, kernel.names, kernel.kinds
+
+
+def kernel_of(key: str) -> Launcher:
+    return _kernels[key]
 
 
 def is_watched(argument: Any) -> bool:
@@ -123,11 +127,11 @@ def _take_apart(key: str, tensors: list[Tensor], integers: list[Any], reals: lis
     for tensor in tensors:
         if tensor.untyped_storage() not in storages:
             read.append(tensor)
-            places.append(_READ)
+            places.append(READ)
             continue
         places.append(list(storages).index(tensor.untyped_storage()))
         if tensor is (holder := written[places[-1]]):
-            views.append(_WHOLE)
+            views.append(WHOLE)
         else:
             views += [
                 tensor.ndim,
@@ -157,9 +161,9 @@ def _run_in_place(
     kernel, unwritten, numbers = _kernels[key], iter(read), iter(views)
 
     def tensor_at(place: int) -> Tensor:
-        if place == _READ:
+        if place == READ:
             return next(unwritten)
-        if (rank := next(numbers)) == _WHOLE:
+        if (rank := next(numbers)) == WHOLE:
             return written[place]
         offset = next(numbers)
         sizes, strides = (list(itertools.islice(numbers, rank)) for _ in range(2))

@@ -1,0 +1,127 @@
+"""Times saved models on the GPU: the first result in a new process, and a call without CUDA graphs.
+
+    python -m benchmarks.saved --against aoti
+
+The first result counts from the path of the file, after importing PyTorch and creating the CUDA context. It includes
+copying the weights, which the time of loading bounds.
+"""
+
+import argparse
+import multiprocessing
+import os
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import warpweld
+
+Example = tuple[nn.Module, tuple[Tensor, ...]]
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor) -> Any:
+        return self.model(tokens).logits
+
+
+def bert(is_small: bool) -> Example:
+    import transformers as hf
+
+    small = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64}
+    config = hf.BertConfig(**small, num_hidden_layers=1) if is_small else hf.BertConfig()
+    return Logits(hf.BertForMaskedLM(config).bfloat16()), (torch.randint(64, (1, 16 if is_small else 128)),)
+
+
+def llama_1b_decode(is_small: bool) -> Example:
+    import transformers as hf
+
+    width, layers, vocabulary = (256, 1, 64) if is_small else (2048, 16, 128256)
+    config = hf.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=width if is_small else 4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 256,
+        tie_word_embeddings=True,
+    )
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/cpp/save_language_model.py"))
+    model = example["NextToken"](hf.LlamaForCausalLM(config).bfloat16(), capacity=16 if is_small else 1024)
+    return model, (torch.tensor([7]), torch.tensor([9]))
+
+
+MODELS: dict[str, Callable[[bool], Example]] = {"bert": bert, "llama_1b_decode": llama_1b_decode}
+
+
+def timed(work: Callable[[], Any], calls: int = 1) -> tuple[float, Any]:
+    began = time.perf_counter()
+    for _ in range(calls):
+        result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return (time.perf_counter() - began) / calls, result
+
+
+def measure(path: str, inputs: tuple[Tensor, ...], device: str) -> tuple[str, Tensor]:
+    """In a process of its own."""
+    inputs = tuple(each.to(device) for each in inputs)
+    is_ours = path.endswith(".ww")
+    load_s, model = timed(
+        lambda: warpweld.load(path, device=device) if is_ours else torch._inductor.aoti_load_package(path)
+    )
+    first_s, result = timed(lambda: model(*inputs))
+    calls = [timed(lambda: model(*inputs), 100)[0] for _ in range(5 if device == "cuda" else 0)]
+    call = f"{1e3 * statistics.median(calls):9.3f}" if calls else f"{'':9}"
+    return f"{load_s:8.2f}{load_s + first_s:16.2f}{call}{warpweld.stats().compiles:10}", result.float().cpu()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--against", nargs="+", default=[], choices=["aoti"])
+    parser.add_argument("--dry-run", action="store_true", help="check small versions in the emulator")
+    options = parser.parse_args()
+    device, status = "cpu" if options.dry_run else "cuda", 0
+
+    print(f"{'':28}  load s  first result s  call ms  compiles  error")
+    for name in options.only:
+        torch.manual_seed(0)
+        with torch.device(device):
+            model, inputs = MODELS[name](options.dry_run)
+        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            program = torch.export.export(model.eval(), inputs)
+            paths = {"warpweld": f"{folder}/model.ww"}
+            warpweld.save(program, paths["warpweld"], options={"strict": True})
+            if options.against:
+                paths["aoti"] = torch._inductor.aoti_compile_and_package(
+                    program, package_path=f"{folder}/model.pt2"
+                )
+            wanted = model(*inputs).float().cpu()
+            os.environ["WARPWELD_CACHE_DIR"] = f"{folder}/cache"  # An empty one, for the new processes.
+            for contender, path in paths.items():
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    figures, result = process.submit(
+                        measure, path, tuple(x.cpu() for x in inputs), device
+                    ).result()
+                error = ((result - wanted).norm() / wanted.norm()).item()
+                status |= not error < 0.05
+                print(f"{name:18}{contender:10}{figures}  {error:.1g}", flush=True)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

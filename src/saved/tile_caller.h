@@ -1,0 +1,32 @@
+// Makes the external calls of a saved model that are tile kernels, for any Host.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "program/host.h"
+#include "program/tile_program.h"
+#include "saved/manifest.h"
+
+namespace warpweld::saved {
+
+class TileCaller {
+ public:
+  TileCaller(Runtime& runtime, TileUse use, TileDefinition definition, const ProgramOptions& options);
+
+  // As Host::call. `views` describe the `operands`.
+  void call(Host& host, int ordinal, std::span<const Handle> operands, std::vector<TensorView> views,
+            std::span<const std::int64_t> sizes, std::span<const WantedResult> wanted,
+            std::span<HostTensor> results) const;
+
+  // Compiles what such a call would launch. No memory is touched.
+  void compile(std::span<const TensorView> views, std::span<const std::int64_t> sizes,
+                                    const Device& device) const;
+
+ private:
+  Runtime& runtime_;
+  TileUse use_;
+  TileProgram program_;
+};
+
+}  // namespace warpweld::saved
