@@ -44,7 +44,7 @@ FAULTS = [
     Fault("size_not_in_the_key", "src/base/facts.cpp", "holds(within(size, range.lowest, range.highest + 1));", "", "test_schedulers.py::test_one_dynamic_program_serves_other_sizes_and_offsets[inner]"),
     Fault("missed_overlap", "src/runtime/overlap.cpp", "distance >= a_bytes", "distance > 0", "test_aliasing.py::test_an_overlap_that_first_appears_on_a_later_call"),
     Fault("update_fused_with_its_readers", "src/fusion/merge.cpp", " || !overwrites_safely(merged)", " || (overwrites_safely(merged) && false)", "test_operators.py::test_an_input_is_replaced_by_a_function_of_its_other_elements"),
-    Fault("workspace_not_cleared", "src/program/execution.cpp", "clear({pool.data, binding_.pool_bytes}, launcher_.stream())", "mark_unwritten({pool.data, binding_.pool_bytes})", every_plan("reduction-everything")),
+    Fault("workspace_not_cleared", "src/program/execution.cpp", "clear({memory.data, block.bytes})", "variant_.executor.mark_unwritten({memory.data, block.bytes})", every_plan("reduction-everything")),
     Fault("buffer_freed_early", "src/program/variant.cpp", "steps_needed[index_of(buffer)] = step + 1;", "steps_needed[index_of(buffer)] = step;", "test_interface.py::test_all_around_an_unknown_operator_still_fuses"),
     Fault("written_weights_loaded_early", "src/fusion/partition.cpp", "buffers[index_of(id)].is_constant = false;", "(void)id;", "test_skinny_gemm.py::test_a_weight_that_the_program_writes_is_not_loaded_early"),
     Fault("early_loads_after_a_foreign_kernel", "src/program/launcher.cpp", "source.grid.loads_early && !follows_own_kernel_", "false", "test_skinny_gemm.py::test_a_weight_that_another_kernel_has_just_written_is_not_loaded_early"),

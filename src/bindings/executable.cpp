@@ -79,6 +79,11 @@ class PyTorchHost final : public Host {
 
   void wait_for(const std::function<void()>& work) override { pytorch_.without_gil(work); }
 
+  void do_without(const std::function<void()>& work) override {
+    const nb::gil_scoped_release unlocked;
+    work();
+  }
+
  private:
   nb::object empty(const TensorLayout& layout) const { return pytorch_.allocate(layout, interface_.ordinal); }
 

@@ -7,6 +7,7 @@
 #include "base/divisor.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "program/memory_plan.h"
 #include "runtime/occupancy.h"
 
 namespace warpweld {
@@ -37,6 +38,7 @@ class Binder {
     for (const auto& step : variant_.steps) {
       std::visit([&](const auto& kind) { binding_.steps.emplace_back(bind(kind)); }, step);
     }
+    if (!variant_.dead_after.empty()) seat_temporaries();  // A tile program has none.
     pool_workspaces();
     return all_fit_;
   }
@@ -163,15 +165,68 @@ class Binder {
     throw InternalError(concat("no guard keeps the 32-bit argument ", e, " from being ", wide));
   }
 
-  void pool_workspaces() {
-    for (std::size_t i = 0; i < binding_.buffers.size(); ++i) {
-      bound::Buffer& buffer = binding_.buffers[i];
-      const bool is_workspace =
-          variant_.buffers[i].kind == Buffer::Kind::Zeroed && buffer.is_addressed && !shown_to_host_[i];
-      if (!is_workspace || buffer.bytes == 0 || buffer.bytes > most_pooled_bytes) continue;
-      buffer.pool_offset = binding_.pool_bytes;
-      binding_.pool_bytes += (buffer.bytes + pool_alignment - 1) / pool_alignment * pool_alignment;
+  bool is_temporary(std::size_t id) const {
+    const Buffer::Kind kind = variant_.buffers[id].kind;
+    return (kind == Buffer::Kind::Allocated || kind == Buffer::Kind::Zeroed) &&
+           binding_.buffers[id].is_addressed && !shown_to_host_[id];
+  }
+
+  bool is_pooled(std::size_t id) const {
+    const std::size_t bytes = binding_.buffers[id].bytes;
+    return variant_.buffers[id].kind == Buffer::Kind::Zeroed && is_temporary(id) && bytes > 0 &&
+           bytes <= most_pooled_bytes;
+  }
+
+  std::vector<Lifetime> lifetimes() const {
+    const auto steps = static_cast<int>(binding_.steps.size());
+    std::vector<Lifetime> buffers(binding_.buffers.size(), {.last = steps});
+    for (int run = 0; run <= steps; ++run) {
+      for (const BufferId id : variant_.dead_after[run]) buffers[index_of(id)].last = run - 1;
     }
+    for (int step = steps - 1; step >= 0; --step) {
+      const auto is_used = [&](BufferId id) {
+        if (variant_.buffers[index_of(id)].kind != Buffer::Kind::Input) buffers[index_of(id)].first = step;
+      };
+      if (const auto* external = std::get_if<bound::External>(&binding_.steps[step])) {
+        for (const auto* tensors : {&external->operands, &external->results}) {
+          for (const bound::Tensor& tensor : *tensors) is_used(tensor.buffer);
+        }
+        continue;
+      }
+      for (const bound::Plan& plan : std::get<bound::Fused>(binding_.steps[step]).candidates) {
+        for (const BufferUse& use : plan.uses) is_used(use.buffer);
+      }
+    }
+    for (std::size_t id = 0; id < buffers.size(); ++id) {
+      buffers[id].bytes = is_pooled(id) ? 0 : binding_.buffers[id].bytes;
+      buffers[id].is_temporary = is_temporary(id);
+    }
+    return buffers;
+  }
+
+  void seat_temporaries() {
+    std::vector<bool> is_opaque;
+    for (const auto& step : binding_.steps) {
+      const auto* fused = std::get_if<bound::Fused>(&step);
+      is_opaque.push_back(fused == nullptr || fused->candidates.size() > 1);
+    }
+    std::vector<Block> blocks = plan_blocks(lifetimes(), is_opaque);
+    std::ranges::sort(blocks, {}, &Block::last);
+    for (const Block& block : blocks) {
+      for (const auto& [id, offset] : block.tenants)
+        binding_.buffers[id].seat = {binding_.blocks.size(), offset};
+      binding_.blocks.push_back({block.bytes, static_cast<std::size_t>(block.last) + 1});
+    }
+  }
+
+  void pool_workspaces() {
+    std::size_t bytes = 0;
+    for (std::size_t id = 0; id < binding_.buffers.size(); ++id) {
+      if (!is_pooled(id)) continue;
+      binding_.buffers[id].seat = {binding_.blocks.size(), bytes};
+      bytes += (binding_.buffers[id].bytes + pool_alignment - 1) / pool_alignment * pool_alignment;
+    }
+    if (bytes > 0) binding_.blocks.push_back({bytes, binding_.steps.size(), /*is_zeroed=*/true});
   }
 
   Binding& binding_;

@@ -77,8 +77,17 @@ struct Buffer {
   OwnedLayout layout;         // Of the host's tensor. It is flat unless the host is to see it otherwise.
   bool is_addressed = false;  // By a kernel.
 
-  // Small zeroed workspaces share one allocation, so that a call clears them all at once.
-  std::optional<std::size_t> pool_offset;
+  struct Seat {
+    std::size_t block, offset;
+  };
+  std::optional<Seat> seat;  // Of a temporary that has no allocation of its own.
+};
+
+// One allocation for several temporaries.
+struct Block {
+  std::size_t bytes;
+  std::size_t dead_after;  // So many steps.
+  bool is_zeroed = false;  // Small zeroed workspaces share one, so that a call clears them all at once.
 };
 
 }  // namespace bound
@@ -91,7 +100,7 @@ struct Binding {
   std::vector<bound::Buffer> buffers;
   std::vector<std::variant<bound::Fused, bound::External>> steps;
   std::vector<bound::Tensor> outputs;
-  std::size_t pool_bytes = 0;
+  std::vector<bound::Block> blocks;  // In the order in which they die.
 };
 
 // Null if the variant's guards fail, or if the device cannot hold one of its launches at these sizes.

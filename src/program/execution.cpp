@@ -1,11 +1,16 @@
 #include "program/execution.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "program/autotune.h"
 #include "program/launcher.h"
 
 namespace warpweld {
 namespace {
+
+// Taking the host's lock back can cost a thread its turn, which a few launches are not worth.
+constexpr std::size_t fewest_steps_without_host = 4;
 
 class Execution {
  public:
@@ -17,7 +22,8 @@ class Execution {
         host_(host),
         runtime_(runtime),
         step_down_(step_down),
-        buffers_(host, binding.buffers.size() + 1),
+        buffers_(host, binding.buffers.size()),
+        blocks_(host, binding.blocks.size()),
         launcher_(binding, invocation.scalars, stream) {}
 
   void take_inputs(References& inputs) {
@@ -31,33 +37,33 @@ class Execution {
     for (std::size_t position = 0; position < invocation_.inputs.size(); ++position) inputs.release(position);
   }
 
-  void run_from(std::size_t first_step, std::span<Handle> outputs) {
-    release_dead(first_step);
-    for (std::size_t step = first_step; step < binding_.steps.size(); ++step) {
+  void run(std::span<Handle> outputs) {
+    for (release_dead(); step_ < binding_.steps.size(); release_dead()) {
       try {
-        std::visit([&](const auto& kind) { run(kind); }, binding_.steps[step]);
+        std::visit([&](const auto& kind) { run(kind); }, binding_.steps[step_]);
       } catch (const LaunchRefused& refusal) {
-        return hand_over(*step_down_(binding_, refusal), step, outputs);
+        release_dead();
+        return hand_over(*step_down_(binding_, refusal), outputs);
       }
-      release_dead(step + 1);
     }
     give_outputs(outputs);
   }
 
  private:
-  // No step is repeated, so an argument is updated once. This execution lives on, since its pool may hold
+  // No step is repeated, so an argument is updated once. This execution lives on, since its blocks may hold
   // buffers.
-  void hand_over(const Binding& substitute, std::size_t step, std::span<Handle> outputs) {
+  void hand_over(const Binding& substitute, std::span<Handle> outputs) {
     Execution rest(substitute, invocation_, host_, runtime_, step_down_, launcher_.stream());
     for (std::size_t id = 0; id < variant_.first_workspace; ++id) rest.buffers_[id] = buffers_.take(id);
-    rest.run_from(step, outputs);
+    rest.step_ = rest.unreleased_step_ = step_;
+    rest.run(outputs);
   }
 
   void give_outputs(std::span<Handle> outputs) {
     References made(host_, outputs.size());
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       const bound::Tensor& output = binding_.outputs[i];
-      made[i].handle = output.is_whole ? host_.share(provide(output.buffer).handle) : view_of(output);
+      made[i].handle = output.is_whole ? host_.share(allocate(output.buffer).handle) : view_of(output);
     }
     for (std::size_t i = 0; i < outputs.size(); ++i) outputs[i] = made.take(i).handle;
   }
@@ -73,15 +79,35 @@ class Execution {
     }
   }
 
+  // Goes on through the steps after it that need nothing of the host's. What dies among them is released at
+  // the end, which is before the next allocation.
   void run(const bound::Fused& fused) {
     const bound::Plan& plan = choose_candidate(fused, buffers_.all(), launcher_, host_, runtime_);
-    for (const BufferUse& use : plan.uses) provide(use.buffer);
-    if (variant_.executor.is_emulator()) {
-      host_.wait_for([&] { launcher_.launch(plan, buffers_.all()); });
-    } else {
-      launcher_.launch(plan, buffers_.all());
-    }
+    for (const BufferUse& use : plan.uses) allocate(use.buffer);
+    std::size_t end = step_ + 1;
+    while (end < binding_.steps.size() && is_self_sufficient(end)) ++end;
+
+    const auto launch_all = [&] {
+      launch(plan);
+      while (step_ < end) launch(std::get<bound::Fused>(binding_.steps[step_]).candidates.front());
+    };
+    if (variant_.executor.is_emulator()) return host_.wait_for(launch_all);
+    if (end - step_ >= fewest_steps_without_host) return host_.do_without(launch_all);
+    launch_all();
+  }
+
+  bool is_self_sufficient(std::size_t step) {
+    const auto* fused = std::get_if<bound::Fused>(&binding_.steps[step]);
+    return fused != nullptr && fused->candidates.size() == 1 &&
+           std::ranges::all_of(fused->candidates.front().uses,
+                               [&](const BufferUse& use) { return has_memory(use.buffer); });
+  }
+
+  void launch(const bound::Plan& plan) {
+    for (const BufferUse& use : plan.uses) take_seat(use.buffer);
+    launcher_.launch(plan, buffers_.all());
     runtime_.counters().launches += plan.generated;
+    ++step_;
   }
 
   void run(const bound::External& external) {
@@ -89,48 +115,71 @@ class Execution {
     operands_.clear();
     for (const bound::Tensor& operand : external.operands) {
       if (!operand.is_whole) views[operands_.size()].handle = view_of(operand);
-      operands_.push_back(operand.is_whole ? provide(operand.buffer).handle : views[operands_.size()].handle);
+      operands_.push_back(operand.is_whole ? allocate(operand.buffer).handle
+                                           : views[operands_.size()].handle);
     }
     launcher_.note_foreign_work();
     host_.call(external.call, operands_, external.sizes, external.wanted, results.all());
     for (std::size_t i = 0; i < external.results.size(); ++i) {
       buffers_[index_of(external.results[i].buffer)] = results.take(i);
     }
+    ++step_;
   }
 
   Handle view_of(const bound::Tensor& tensor) {
-    return host_.view(provide(tensor.buffer).handle, tensor.layout.view(), tensor.offset);
+    return host_.view(allocate(tensor.buffer).handle, tensor.layout.view(), tensor.offset);
   }
 
-  // Allocates the buffer if this is its first use.
-  const HostTensor& provide(BufferId id) {
+  bool is_placed(BufferId id) {
+    const HostTensor& tensor = buffers_[index_of(id)];
+    return tensor.handle != nullptr || tensor.data != nullptr;
+  }
+
+  bool has_memory(BufferId id) {
+    const auto& seat = binding_.buffers[index_of(id)].seat;
+    return is_placed(id) || (seat && blocks_[seat->block].handle != nullptr);
+  }
+
+  // The buffer or its block, if this is the first use of that.
+  const HostTensor& allocate(BufferId id) {
     HostTensor& tensor = buffers_[index_of(id)];
-    if (tensor.handle != nullptr || tensor.data != nullptr) return tensor;
+    if (has_memory(id)) return tensor;
     const bound::Buffer& buffer = binding_.buffers[index_of(id)];
-    if (buffer.pool_offset) {
-      tensor.data = pool() + *buffer.pool_offset;
+    if (!buffer.seat) {
+      tensor = host_.allocate(buffer.layout.view());
+      initialize(id);
       return tensor;
     }
-    tensor = host_.allocate(buffer.layout.view());
-    if (variant_.buffers[index_of(id)].kind == Buffer::Kind::Zeroed) {
-      variant_.executor.clear({tensor.data, buffer.bytes}, launcher_.stream());
-    } else {
-      variant_.executor.mark_unwritten({tensor.data, buffer.bytes});
-    }
+    const bound::Block& block = binding_.blocks[buffer.seat->block];
+    const HostTensor& memory = blocks_[buffer.seat->block] =
+        host_.allocate(flat_layout(DType::UInt8, block.bytes).view());
+    if (block.is_zeroed) clear({memory.data, block.bytes});
     return tensor;
   }
 
-  std::byte* pool() {
-    HostTensor& pool = buffers_.all().back();
-    if (pool.handle == nullptr) {
-      pool = host_.allocate(flat_layout(DType::UInt8, binding_.pool_bytes).view());
-      variant_.executor.clear({pool.data, binding_.pool_bytes}, launcher_.stream());
-    }
-    return pool.data;
+  // Not before its first step, since another tenant has the place until then.
+  void take_seat(BufferId id) {
+    if (is_placed(id)) return;
+    const auto [block, offset] = *binding_.buffers[index_of(id)].seat;
+    buffers_[index_of(id)].data = blocks_[block].data + offset;
+    if (!binding_.blocks[block].is_zeroed) initialize(id);
   }
 
-  void release_dead(std::size_t steps_run) {
-    for (const BufferId id : variant_.dead_after[steps_run]) buffers_.release(index_of(id));
+  void initialize(BufferId id) {
+    const std::span memory(buffers_[index_of(id)].data, binding_.buffers[index_of(id)].bytes);
+    if (variant_.buffers[index_of(id)].kind == Buffer::Kind::Zeroed) return clear(memory);
+    variant_.executor.mark_unwritten(memory);
+  }
+
+  void clear(std::span<std::byte> memory) { variant_.executor.clear(memory, launcher_.stream()); }
+
+  void release_dead() {
+    for (; unreleased_step_ <= step_; ++unreleased_step_) {
+      for (const BufferId id : variant_.dead_after[unreleased_step_]) buffers_.release(index_of(id));
+    }
+    while (unreleased_block_ < binding_.blocks.size() &&
+           binding_.blocks[unreleased_block_].dead_after <= step_)
+      blocks_.release(unreleased_block_++);
   }
 
   const Binding& binding_;
@@ -139,9 +188,12 @@ class Execution {
   Host& host_;
   Runtime& runtime_;
   const StepDown& step_down_;
-  References buffers_;  // By id, and then the pool of zeroed workspaces.
+  References buffers_;  // By id. One with a seat has an address, but no handle.
+  References blocks_;
   Launcher launcher_;
   std::vector<Handle> operands_;
+  std::size_t step_ = 0;  // The next to run.
+  std::size_t unreleased_step_ = 0, unreleased_block_ = 0;
 };
 
 }  // namespace
@@ -151,7 +203,7 @@ void execute(const Binding& binding, const Invocation& invocation, References& i
   Stream stream = binding.variant->executor.is_emulator() ? nullptr : host.stream();
   Execution execution(binding, invocation, host, runtime, step_down, stream);
   execution.take_inputs(inputs);
-  execution.run_from(0, outputs);
+  execution.run(outputs);
 }
 
 }  // namespace warpweld

@@ -16,7 +16,7 @@ namespace warpweld {
 // Gives a binding with the same steps and, but for workspaces, the same buffers, that has no such launch.
 using StepDown = std::function<std::shared_ptr<const Binding>(const Binding&, const LaunchRefused&)>;
 
-// `inputs` holds the references of `invocation.handles`. Workspaces come from the host for each call, so
+// `inputs` holds the references of `invocation.handles`. Temporaries come from the host for each call, so
 // calls on different streams share no memory.
 void execute(const Binding& binding, const Invocation& invocation, References& inputs, Host& host,
              Runtime& runtime, std::span<Handle> outputs, const StepDown& step_down);

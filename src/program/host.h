@@ -59,6 +59,9 @@ class Host {
 
   // Runs work that takes long and makes no use of the host, which may meanwhile let its other threads run.
   virtual void wait_for(const std::function<void()>& work) { work(); }
+
+  // The same for work that is over in a moment.
+  virtual void do_without(const std::function<void()>& work) { work(); }
 };
 
 }  // namespace warpweld

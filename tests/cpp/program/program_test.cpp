@@ -144,6 +144,17 @@ TEST_F(Programs, FreeEachBufferAtItsLastUse) {
   EXPECT_EQ(runtime.counters().compiles, 2);  // The first launch, and all the dependent ones.
 }
 
+TEST_F(Programs, AllocateTheirTemporariesTogether) {
+  constexpr int layers = 12;
+  NodeId x = vector_input(256);
+  for (int layer = 0; layer < layers; ++layer) x = graph.scan(graph.flip(x, {0}), Reducer::Max, 0).front();
+  const Program program = finish({stored(x)});
+  EXPECT_THAT(host.run(program, {host.counting(256)}).front().values(), testing::Each(255));
+  EXPECT_EQ(runtime.counters().launches, layers);
+  EXPECT_EQ(host.allocations, 3);  // Two that take turns, and the result.
+  EXPECT_EQ(host.live_storages(), 0);
+}
+
 TEST_F(Programs, ReleaseEverythingWhenAnExternalCallThrows) {
   const NodeId x = vector_input(4);
   const Program program = finish({x, copied_by_host(graph.window(stored(doubled(x)), {2}, {1}, 1))});
