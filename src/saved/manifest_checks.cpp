@@ -86,7 +86,8 @@ void check_tile_use(const TileUse& use, const Graph& graph, const Node& call) {
     agrees &= written.operand < operands && written.result >= 0 && written.result <= std::ssize(use.written);
   const std::size_t results = use.written.empty() ? use.outputs.size() : use.written.size() + 1;
   for (const Node& node : graph.nodes) {
-    if (const auto* returned = node.as<op::Returned>(); returned != nullptr && &graph[node.operands[0]] == &call)
+    if (const auto* returned = node.as<op::Returned>();
+        returned != nullptr && &graph[node.operands[0]] == &call)
       agrees &= std::cmp_less(returned->position, results);
   }
   require(agrees, "the arguments of a tile kernel");

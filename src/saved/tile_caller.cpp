@@ -74,9 +74,8 @@ void TileCaller::call(Host& host, int ordinal, std::span<const Handle> operands,
   for (std::size_t i = 0; i < wanted.size(); ++i) results[i] = returned.take(wanted[i].position);
 }
 
-void TileCaller::compile(std::span<const TensorView> views,
-                                              std::span<const std::int64_t> sizes,
-                                              const Device& device) const {
+void TileCaller::compile(std::span<const TensorView> views, std::span<const std::int64_t> sizes,
+                         const Device& device) const {
   const Arguments arguments(use_, views, sizes);
   const TileCall call = {cpu_ordinal, arguments.tensors, arguments.scalars};
   const std::vector<KernelSource> sources = program_.sources(&call, device);

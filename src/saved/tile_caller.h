@@ -21,7 +21,7 @@ class TileCaller {
 
   // Compiles what such a call would launch. No memory is touched.
   void compile(std::span<const TensorView> views, std::span<const std::int64_t> sizes,
-                                    const Device& device) const;
+               const Device& device) const;
 
  private:
   Runtime& runtime_;

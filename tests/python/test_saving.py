@@ -302,6 +302,42 @@ def test_tile_kernels_travel_in_the_file(new, saved):
     assert_same(loaded.weights["state"], model.state, exact=True)
 
 
+@T.prim_func
+def relaying(x: T.Tensor((128,), "float32"), y: T.Tensor((128,), "float32")):
+    workspace = T.alloc_global((128,), "float32")
+    with T.Kernel(
+        1, threads=128, prelude="__device__ float scaled(const float* x, int by) { return *x * by; }"
+    ):
+        tx = T.get_thread_binding()
+        workspace[tx] = T.call_pure_extern("float32", "scaled", T.access_ptr(x[tx], "r"), tx)
+    with T.Kernel(1, threads=256):
+        staged, full = T.alloc_shared((128,), "float32"), T.alloc_barrier([128])
+        with T.ws(0):
+            T.tma_copy(workspace, staged, barrier=full[0])
+            T.barrier_arrive(full[0])
+        with T.ws(1):
+            T.barrier_wait(full[0], 0)
+            T.copy(staged, y)
+
+
+def test_tile_kernels_keep_their_workspaces_roles_and_cpp(new, saved):
+    returning, writing = T.compile(relaying, out_idx=1), T.compile(relaying)
+
+    def function(self, x):
+        writing(returning(x), self.state)
+        return self.state + 1
+
+    x = new.normal(128)
+    loaded = saved(Lambda(function, state=new.normal(128)), x, options={"strict": True})
+    steps = torch.arange(128, device=x.device)
+    assert_same(loaded(x), x * steps * steps + 1, exact=True)
+
+
+def test_sampling_needs_no_aten(new, saved):
+    model = Lambda(lambda _, x: (*x.topk(3), x.sort(descending=True).values))
+    check(saved(model, new.normal(2, 40), options={"strict": True}), model, new.normal(2, 40), exact=True)
+
+
 def test_explain_reports_what_a_call_launches(new, saved, path):
     model = Lambda(lambda _, x: (x @ x).relu().mode(1).values)
     x = new.normal(16, 16, dtype=BF16)

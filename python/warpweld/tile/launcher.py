@@ -76,7 +76,9 @@ class Launcher:
         self.inputs = [each for each in func.parameters if not any(each is output for output in self.outputs)]
         self._emulated = (overrides_in_force.get() or Overrides()).device
         tensors = [each for each in (*func.parameters, *func.workspaces) if isinstance(each, Argument)]
-        self.definition = func.definition.with_fast_math() if chosen.uses_fast_math(func.rules) else func.definition
+        self.definition = (
+            func.definition.with_fast_math() if chosen.uses_fast_math(func.rules) else func.definition
+        )
         self._core = ir.TileKernel(
             runtime(),
             host.pytorch(),
