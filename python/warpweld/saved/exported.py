@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def _structure(value: Any, name: str, leaves: dict[str, fx.Node]) -> Structure:
         leaves[name] = value.value
         return {"leaf": len(leaves) - 1}
     children, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
-    parts = [(*astuple(key), _structure(child, f"{name}{key}", leaves)) for (key,), child in children]
+    parts = [(*vars(key).values(), _structure(child, f"{name}{key}", leaves)) for (key,), child in children]
     if type(value) in (tuple, list):
         return {type(value).__name__: [part for _, part in parts]}
     if not all(isinstance(key, str | int) for key, _ in parts):
@@ -82,7 +82,8 @@ def _respelled(graph: fx.Graph, target: Any, args: tuple[Any, ...], kwargs: dict
         if isinstance(compat.value_of(args[0]), Tensor):
             return graph.call_method(target.__name__.partition(".")[0], args, kwargs)
     elif target is aten.slice.Tensor and not kwargs:
-        source, axis, *bounds = *args, *(0, None, None, None)[len(args) - 1 :]
+        with_defaults = args + (0, None, None, None)[len(args) - 1 :]
+        source, axis, *bounds = with_defaults
         before = [slice(None)] * (axis % compat.value_of(source).ndim)
         return graph.call_function(operator.getitem, (source, (*before, slice(*bounds))))
     return graph.call_function(_FUNCTIONS.get(target, target), args, kwargs)
