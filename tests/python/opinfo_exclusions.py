@@ -20,6 +20,15 @@ EXCLUSIONS = [
         r"|nn.functional.(\w*dropout.*|rrelu|fractional_max_pool.d|multi_head_attention_forward)",
     ),
     Exclusion(
+        "of equal values eager takes any, unless its sort is stable",
+        "m?sort|topk|kthvalue|(nan)?median",
+        r"^(?!.*'stable': True)",
+        r"(result\[1\]|grad) differs in",
+    ),
+    Exclusion(
+        "of equal values eager takes any, unless its sort is stable", "argsort", r"^(?!.*'stable': True)"
+    ),
+    Exclusion(
         "a float too large for an integer is undefined", "byte|char|short|int|long", r"float.* cpu edges"
     ),
     Exclusion(

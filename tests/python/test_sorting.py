@@ -226,6 +226,18 @@ def test_routing_needs_nothing_of_aten(new, dynamic):
     check_calls(routed, calls, dynamic=dynamic, backward=True, tolerance=1e-4)
 
 
+@pytest.mark.parametrize(("experts", "step", "item_bytes"), [(256, 0, 4), (257, 0, 4), (256, 1, 12)])
+def test_chosen_experts_are_sorted_as_narrow_keys(new, experts, step, item_bytes):
+    def fn(logits):
+        chosen = logits.topk(2).indices
+        return tuple((chosen + step if step else chosen).flatten().sort(stable=True))
+
+    logits = new.normal(9, experts)
+    logits[3, -1] = 9
+    check(fn, logits)
+    assert f"items of {item_bytes} bytes" in kernels_of(fn, logits)[-1].plans[0]
+
+
 @pytest.mark.parametrize(
     "count",
     [

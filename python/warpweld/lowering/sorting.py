@@ -9,12 +9,21 @@ from warpweld import _core
 from warpweld._core import Reducer
 from warpweld.lowering.indexing import with_an_axis
 from warpweld.lowering.table import Operation, aten, lowers
-from warpweld.lowering.value import Size, Unsupported, Value, coordinates, is_float8, volume, where
+from warpweld.lowering.value import Size, Tensor, Unsupported, Value, coordinates, is_float8, volume, where
 
 # Each doubling of a long row costs our merges a pass through memory, where ATen's radix sort takes one for each
 # byte of a key. These are the longest rows on which we move less, for keys of up to 16 bits and for wider ones.
 _LONGEST_OF_NARROW, _LONGEST_OF_WIDE = 1 << 15, 1 << 18
 _MOST_SELECTED = 2048  # Up to so many are selected in one pass over a row of any length.
+
+
+def _narrowest_keys(x: Value) -> Value:
+    """A router sorts the experts that it has chosen, and those fit a byte or two."""
+    length = x.graph.positions.get(x.root.node) if isinstance(x, Tensor) and x.dtype == torch.int64 else None
+    for dtype in (torch.uint8, torch.int16):
+        if isinstance(length, int) and length - 1 <= torch.iinfo(dtype).max:
+            return x.to(dtype)
+    return x
 
 
 def _first_in_order(
@@ -31,12 +40,14 @@ def _first_in_order(
     graph.require(_core.within(length, 1, 2**30 + 1), "its rows are empty or too long")
     graph.require(_core.within(count, 0, length + 1), "it selects more than there is")
     order = Reducer.descending if descending else Reducer.ascending
-    return [graph.wrap(node) for node in graph.builder.sort(x.node, order, axis, count, is_stable)]
+    values, positions = graph.builder.sort(_narrowest_keys(x).node, order, axis, count, is_stable)
+    graph.positions[positions] = length
+    return [graph.wrap(values).to(x.dtype), graph.wrap(positions)]
 
 
 def _shaped(op: Operation, results: list[Value]) -> list[Value]:
     """With or without the axis that is left with one element."""
-    return [each.reshape(op.shape) for each in results]
+    return [each if each.shape == op.shape else each.reshape(op.shape) for each in results]
 
 
 @lowers(aten.sort.default, aten.sort.stable)

@@ -90,6 +90,7 @@ class Graph:
         self.spikes: dict[tuple[int, int], tuple[Value, Value, Operand]] = {}
         self.formulas: dict[int, tuple[Callable[..., Value], Sequence[Operand]]] = {}
         self.progressions: dict[int, Size] = {}  # Vectors that count from 0, with their steps.
+        self.positions: dict[int, Size] = {}  # Those that a sort has found, with the length of their axis.
 
     def symbol(self, hint: int, lowest: int | None) -> Size:
         self.hints.append(hint)
