@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks import programs as p
 from benchmarks.attention import ATTENTION, FLEX, MODEL_ATTENTION, MORE_ATTENTION
+from benchmarks.depthwise import DEPTHWISE
 from benchmarks.few_rows import FEW_ROWS
 from benchmarks.irregular import IRREGULAR
 from benchmarks.ordering import LOOKUP, ORDER
@@ -190,6 +191,7 @@ SUITES = {
     "irregular": IRREGULAR,
     "order": ORDER,
     "lookup": LOOKUP,
+    "depthwise": DEPTHWISE,
     "sweeps": SWEEPS,
     "dynamic": DYNAMIC,
 }

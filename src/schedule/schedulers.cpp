@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "schedule/stencil.h"
 
 namespace warpweld {
 namespace {
@@ -46,20 +47,38 @@ std::vector<Plan> without_repeats(std::vector<Plan> plans) {
   return distinct;
 }
 
-}  // namespace
-
-Schedule schedule(const Segment& segment, const Target& target) {
-  const auto shared = std::make_shared<const Segment>(segment);
-  if (segment.multiplies()) return schedule_matmul(shared, target);
+Schedule first_to_accept(const SharedSegment& segment, const Target& target) {
   Schedule result;
-  for (const Scheduler& scheduler : schedulers_for(segment)) {
-    Verdict verdict = scheduler.run(shared, target);
+  for (const Scheduler& scheduler : schedulers_for(*segment)) {
+    Verdict verdict = scheduler.run(segment, target);
     if (auto* plans = std::get_if<std::vector<Plan>>(&verdict)) {
       result.plans = without_repeats(std::move(*plans));
       break;
     }
     result.refusals.emplace_back(scheduler.name, std::get<Refusal>(std::move(verdict)).reason);
   }
+  return result;
+}
+
+// A stencil also gets the best plan for several points at once.
+void add_jammed_plan(std::vector<Plan>& plans, const Segment& segment, const Target& target) {
+  std::optional<Jammed> jammed = unroll_and_jam(segment, target);
+  if (!jammed) return;
+  Schedule found = first_to_accept(std::make_shared<const Segment>(std::move(jammed->segment)), target);
+  if (found.plans.empty()) return;
+  Plan& plan = found.plans.front();
+  plan.description = concat(plan.description, ", ", jammed->points, " windows at once");
+  const std::ptrdiff_t place = jammed->fills_gpu ? 0 : 1;
+  if (place < std::ssize(plans)) plans.insert(plans.begin() + place, std::move(plan));
+}
+
+}  // namespace
+
+Schedule schedule(const Segment& segment, const Target& target) {
+  const auto shared = std::make_shared<const Segment>(segment);
+  if (segment.multiplies()) return schedule_matmul(shared, target);
+  Schedule result = first_to_accept(shared, target);
+  if (!result.plans.empty()) add_jammed_plan(result.plans, segment, target);
   return result;
 }
 

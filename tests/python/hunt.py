@@ -27,6 +27,7 @@ SEARCHES = {
     "losses": "random_losses",
     "selections": "random_selections",
     "sorts": "random_sorts",
+    "stencils": "random_stencils",
     "shapes": "random_shapes",
     "modules": "random_modules",
     "attention": "random_attention",

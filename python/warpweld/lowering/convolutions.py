@@ -1,4 +1,4 @@
-"""Convolutions stay with cuDNN, and get the layout that it is fast on.
+"""Convolutions that are not generated (`depthwise.py`) stay with cuDNN, and get the layout that it is fast on.
 
 Its kernels for 16-bit floats work on channels-last tensors, and it would transpose others there and back. The
 kernels on either side can take up that layout for nothing. What the user sees keeps eager's strides.
@@ -10,6 +10,7 @@ import torch
 
 from warpweld import _core
 from warpweld.compat import is_known_empty
+from warpweld.lowering.depthwise import Depthwise
 from warpweld.lowering.own_operators import define, ops
 from warpweld.lowering.table import Operation, Result, aten, decomposes, feeds, lowers
 from warpweld.lowering.value import CORE_DTYPES, Fresh, Shape, Tensor, Value, is_float
@@ -57,6 +58,8 @@ def _call(op: Operation, *arguments: Any) -> list[Value | None]:
 
 @feeds(aten.convolution.default)
 def convolution(op: Operation, x: Tensor, weight: Tensor, bias: Value | None, *settings: Any) -> Any:
+    if bias is None and (depthwise := Depthwise.generated(x, weight, *settings)):
+        return depthwise.result(op)
     if not wants_channels_last(x) or (_is_channels_last(x) and _is_channels_last(op.first)):
         return NotImplemented
     return _call(op, _operand(x), _operand(weight), bias, *settings)
@@ -64,6 +67,12 @@ def convolution(op: Operation, x: Tensor, weight: Tensor, bias: Value | None, *s
 
 @feeds(aten.convolution_backward.default)
 def convolution_backward(op: Operation, grad: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
+    if not op.results[2] and (depthwise := Depthwise.generated(x, weight, *settings[1:-1])):
+        gradients = depthwise.input_gradient, depthwise.weight_gradient
+        return [
+            *(each(grad) if op.results[i] and op.wanted[i] else None for i, each in enumerate(gradients)),
+            None,
+        ]
     if not wants_channels_last(x) or op.results[2] or (_is_channels_last(x) and _is_channels_last(grad)):
         return NotImplemented
     return _call(op, _operand(grad), _operand(x), _operand(weight), *settings)
