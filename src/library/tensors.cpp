@@ -51,7 +51,7 @@ Array Array::upload(Runtime& runtime, const Place& place, const Tensor& on_host)
 }
 
 std::size_t Array::element_count() const {
-  return std::accumulate(sizes.begin(), sizes.end(), std::size_t{1}, std::multiplies());
+  return std::accumulate(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
 }
 
 void Array::download(void* elements, std::size_t element_bytes) const {

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -62,7 +62,9 @@ def _structure(value: Any, name: str, leaves: dict[str, fx.Node]) -> Structure:
         leaves[name] = value.value
         return {"leaf": len(leaves) - 1}
     children, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
-    parts = [(*vars(key).values(), _structure(child, f"{name}{key}", leaves)) for (key,), child in children]
+    parts = [
+        (*astuple(cast(Any, key)), _structure(child, f"{name}{key}", leaves)) for (key,), child in children
+    ]
     if type(value) in (tuple, list):
         return {type(value).__name__: [part for _, part in parts]}
     if not all(isinstance(key, str | int) for key, _ in parts):
