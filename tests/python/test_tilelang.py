@@ -181,6 +181,19 @@ def test_a_cast_to_e5m2_of_a_number_that_is_too_large(T, device):
     assert got.float().tolist() == [[largest, -largest, 3, 57344]] * 2
 
 
+@in_both_dialects
+def test_the_precision_of_a_gemm_of_float32(T, device):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((16, 8), "float32"), B: T.Tensor((8, 8), "float32"), C: T.Tensor((16, 8), "float32")
+    ):
+        with T.Kernel(1, threads=32):
+            T.gemm(A, B, C, transpose_B=True, clear_accum=True)
+
+    got = build(kernel)(torch.full((16, 8), 1 + 2**-12, device=device), torch.eye(8, device=device))
+    assert got.unique().tolist() == [1 if T is L else 1 + 2**-12]
+
+
 @pytest.mark.host
 def test_annotating_buffers_takes_restrict_off_them():
     @L.prim_func

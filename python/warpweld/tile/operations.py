@@ -105,7 +105,8 @@ def gemm(
     """C += A @ B, or C = A @ B where `clear_accum` is true."""
     ignore_hints("gemm", hints)
     left, right, sums = region_of(A), region_of(B), region_of(C)
-    allows_tf32 = left.dtype == right.dtype == "tfloat32"
+    reduced = {"tfloat32", "float32"} if current().rules.multiplies_in_tf32 else {"tfloat32"}
+    allows_tf32 = {left.dtype, right.dtype} <= reduced
     with left.recording() as a, right.recording() as b, sums.recording(writes=True) as c:
         forms = bool(transpose_A), bool(transpose_B), GemmWarpPolicy(policy)
         current().emit(ir.Statement.gemm, a, b, c, *forms, term_of(truth(clear_accum)), allows_tf32)

@@ -14,6 +14,7 @@ class Rules:
     prefers_unsigned: bool = False  # Beside a signed integer that is no wider.
     skips_nan: bool = False  # In a reduction's maximum or minimum, unless it is told otherwise.
     copies_whole_tiles: bool = False  # The side of a copy that is nearer the registers gives its extents.
+    multiplies_in_tf32: bool = False  # T.gemm takes float32 for tfloat32.
     heeds_arguments: bool = False  # None that may change a result is taken for a hint.
 
     # These are described in tile/ir.h.
