@@ -1,4 +1,4 @@
-"""relu(A @ B), on the matrix units, with the next tiles on their way while these are multiplied."""
+"""relu(A @ B), on the tensor cores, with the next tiles on their way while these are multiplied."""
 
 import torch
 

@@ -1,4 +1,4 @@
-// Tensor maps: how the copy engine is told to move boxes of a strided tensor.
+// Tensor maps: how TMA is told to move boxes of a strided tensor.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// The matrix units of one warp, on sm_80 and newer, and the register layouts that wgmma shares with them.
+// The tensor cores of one warp, on sm_80 and newer, and the register layouts that wgmma shares with them.
 //
 // A warp holds 16 rows. Of an accumulator, a thread's d[i] lies in row lane / 4 + fragment_row(i) and column
 // 2 * (lane % 4) + fragment_column(i). Of a left operand, a[j] holds the pair that is d[2j] and d[2j + 1]. So
@@ -12,7 +12,7 @@ namespace ww {
 __device__ constexpr int fragment_row(int i) { return i / 2 % 2 * 8; }
 __device__ constexpr int fragment_column(int i) { return i / 4 * 8 + i % 2; }
 
-// What the matrix units need to know of an element type.
+// What the tensor cores need to know of an element type.
 template <class T>
 struct MatrixElement;
 

@@ -1,4 +1,4 @@
-// How the matrix units and tensor copies want 16-bit tiles laid out in shared memory.
+// How the tensor cores and tensor copies want 16-bit tiles laid out in shared memory.
 #pragma once
 
 #include "async_copy.cuh"
@@ -21,7 +21,7 @@ struct SharedTile {
   }
   __device__ static constexpr int bytes(int columns) { return panels(columns) * panel_bytes; }
 
-  // Where an element would be without the swizzle: what the matrix units take.
+  // Where an element would be without the swizzle: what the tensor cores take.
   __device__ static constexpr u32 plain_offset(u32 row, u32 column) {
     return column / panel_columns * panel_bytes + row * Width + column % panel_columns * 2;
   }

@@ -1,4 +1,4 @@
-// The matrix units of a warpgroup: four warps, the first a multiple of four. They need Device::has_wgmma.
+// The tensor cores of a warpgroup: four warps, the first a multiple of four. They need Device::has_wgmma.
 //
 //   wgmma_fence(d); wgmma<f16, Major::K>(d, a, b, false); ...; wgmma_commit(); wgmma_wait<0>(d);
 //

@@ -20,6 +20,9 @@ constexpr int spare_cost = 24;  // Instructions for an element that hide behind 
 constexpr int byte_cost = 10;   // Instructions that a GPU runs in the time that it moves a byte.
 constexpr std::int64_t launch_cost = 1 << 26;  // Instructions that a GPU runs in the time of a launch.
 
+// A path of views is known by its hash. A collision only makes a cost look lower.
+std::uint64_t extend_view_path(std::uint64_t path, NodeId view) { return path * 1000003 + index_of(view); }
+
 // What computing a value inline takes: the nodes behind it, each once for each path of views that reaches it.
 class Recipe {
  public:
@@ -52,7 +55,7 @@ class Recipe {
     for (auto [key, step] : source.steps_) {
       step.elements = std::min(step.elements, elements);
       if (is_statistic && step.element_bytes == 0) step.cost = 0;
-      steps_.try_emplace({key.first, key.second * 1000003 + index_of(view)}, step);
+      steps_.try_emplace({key.first, extend_view_path(key.second, view)}, step);
     }
   }
 

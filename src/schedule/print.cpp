@@ -22,6 +22,11 @@ std::string describe(const term::Factor& factor) {
   return concat("b", index_of(factor.buffer), "[", factor.offset, " + k*(", factor.stride, ")]");
 }
 
+std::string_view kind_of(const term::Combine& combine) {
+  if (sorts(combine.reducer)) return "sort";
+  return combine.is_scan ? "scan" : "reduce";
+}
+
 std::string describe(const Term& term) {
   return std::visit(Overloaded{
                         [&](const term::Constant& op) {
@@ -39,8 +44,9 @@ std::string describe(const Term& term) {
                         [](const term::Elementwise& op) { return concat(traits(op.op).name); },
                         [](const term::Cast&) { return concat("cast"); },
                         [](const term::Combine& op) {
-                          return concat(op.is_scan ? "scan " : "reduce ", traits(op.reducer).name, " along ",
-                                        list(op.along), " of ", list(op.domain));
+                          return concat(kind_of(op), " ", traits(op.reducer).name, " along ", list(op.along),
+                                        " of ", list(op.domain), op.count ? concat(" first ", *op.count) : "",
+                                        op.is_stable ? " stable" : "");
                         },
                         [](const term::Result& op) { return concat("result ", op.position); },
                         [](const term::Matmul& op) {

@@ -20,7 +20,7 @@ inline constexpr std::int64_t mbarrier_bytes = 8;
 // The barriers and stages of some tiles that are copied asynchronously: see statement::Fetch.
 struct Ring {
   int stages = 1;
-  bool is_bulk = true;       // Filled by the copy engine; or else by cp.async.
+  bool is_bulk = true;       // Filled by TMA; or else by cp.async.
   bool is_released = false;  // A Fetch waits for the Release of the stage's last turn.
 
   std::int64_t barrier_bytes() const { return is_bulk ? 2 * mbarrier_bytes * stages : 0; }

@@ -235,7 +235,7 @@ struct Assert {
 };
 
 struct Synchronize {
-  bool publishes = false;  // Inferred: it also orders earlier accesses before the copy engine's and wgmma's.
+  bool publishes = false;  // Inferred: it also orders earlier accesses before TMA's and wgmma's.
 };
 
 // Of a C++ function. If one of its pointers lies outside a Global buffer, there is no call and the result is
@@ -279,7 +279,7 @@ struct Once {
   Block body;
 };
 
-// A Gemm on the matrix units, whose fragments have their layouts.
+// A Gemm on the tensor cores, whose fragments have their layouts.
 struct Product {
   Gemm gemm;
   bool by_warpgroups;      // By wgmma, or else by mma.sync.
@@ -327,7 +327,7 @@ struct Release {
   bool after_loads = false;  // Threads read the stage themselves, and not only through wgmma.
 };
 
-// A copy from shared to global memory by the copy engine.
+// A copy from shared to global memory by TMA.
 struct Send {
   Copy copy;
   bool repeats;  // It stands in a loop.

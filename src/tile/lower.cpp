@@ -28,7 +28,7 @@ constexpr Pass passes[] = {
     {"choose_products", choose_products},
     {"pipeline_loops", pipeline_loops},  // After the products, which decide how a stage is released.
     {"stage_results", stage_results},
-    {"use_copy_engine", use_copy_engine},
+    {"use_tma", use_tma},
     {"expand_tile_operations", expand_tile_operations},
     {"arrange_arguments", arrange_arguments},
     {"check_bounds", check_bounds},

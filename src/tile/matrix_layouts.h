@@ -1,4 +1,4 @@
-// The layouts of the fragments that the matrix units work on. device/mma.cuh describes them.
+// The layouts of the fragments that the tensor cores work on. device/mma.cuh describes them.
 #pragma once
 
 #include <functional>

@@ -9,7 +9,7 @@
 namespace warpweld::tile {
 
 inline constexpr int swizzle_rows = 8;              // After which a swizzle's pattern repeats.
-inline constexpr std::int64_t box_alignment = 128;  // Of what the copy engine moves at once.
+inline constexpr std::int64_t box_alignment = 128;  // Of what TMA moves at once.
 
 // A shared buffer is a series of stages, a stage a series of matrices, its last two axes, and a matrix a
 // series of panels, each of which holds some columns of every row. device/shared_tile.cuh describes the

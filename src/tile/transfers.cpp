@@ -47,7 +47,7 @@ bool fits_map(const Draft& draft, const Transfer& transfer) {
   return true;
 }
 
-// Nothing orders the copy engine's accesses to an argument with the threads' own.
+// Nothing orders TMA's accesses to an argument with the threads' own.
 bool is_sole_access(const Draft& draft, BufferId argument) {
   return std::ranges::count_if(accesses(draft.function.body), [&](const Access& access) {
            return draft.may_overlap(access.buffer, argument);

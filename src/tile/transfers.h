@@ -21,7 +21,7 @@ struct Transfer {
   Box argument = {}, tile = {};
   int lanes = 0;  // Elements that one cp.async moves.
 
-  bool by_engine() const { return route == Route::Bulk || route == Route::Boxes; }
+  bool by_tma() const { return route == Route::Bulk || route == Route::Boxes; }
 };
 
 Transfer plan_transfer(const Draft& draft, Indices& indices, const statement::Copy& copy);

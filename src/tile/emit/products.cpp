@@ -1,4 +1,4 @@
-// Products on the matrix units. A thread's slots go along a band of 16 rows, and then to its next band.
+// Products on the tensor cores. A thread's slots go along a band of 16 rows, and then to its next band.
 #include <algorithm>
 
 #include "tile/emit/emitter.h"

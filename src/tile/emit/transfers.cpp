@@ -122,7 +122,7 @@ void call(Emitter& e, DeviceName function, std::vector<Value> arguments = {},
 void when_elected(Emitter& e, const KernelBuilder::Body& body) { e.b.when(e.b.function(elected)({}), body); }
 
 // `announce` tells the barrier how many bytes are coming.
-void start_engine(Emitter& e, const std::vector<Copy>& copies, DeviceName announce, const Value& full) {
+void start_tma(Emitter& e, const std::vector<Copy>& copies, DeviceName announce, const Value& full) {
   std::vector<Transfer> transfers;
   std::int64_t bytes = 0;
   for (const Copy& copy : copies) {
@@ -145,13 +145,13 @@ void start_engine(Emitter& e, const std::vector<Copy>& copies, DeviceName announ
   }
 }
 
-void fetch_by_engine(Emitter& e, const Fetch& fetch, const Expr& turn) {
+void fetch_by_tma(Emitter& e, const Fetch& fetch, const Expr& turn) {
   const Value& ring = e.rings.at(fetch.ring);
   if (e.draft.rings[fetch.ring].is_released) e.b.evaluate(ring.member("await_release")({e.int32(turn)}));
   when_elected(e, [&] {
     const Value full = e.b.constant("full", "Barrier", ring.member("full")({e.int32(turn)}));
     e.when(
-        fetch.wanted, [&] { start_engine(e, fetch.copies, barrier_expect, full); },
+        fetch.wanted, [&] { start_tma(e, fetch.copies, barrier_expect, full); },
         [&] { call(e, barrier_arrive, {full}); });
   });
 }
@@ -224,7 +224,7 @@ void emit(Emitter& e, const Fetch& fetch) {
     if (fetch.counter) e.axes[counter_axis(*fetch.counter)] = e.index(fetch.iteration);
     for (const Copy& copy : fetch.copies) e.stages[copy.destination.buffer] = turn % ring.stages;
     if (ring.is_bulk) {
-      fetch_by_engine(e, fetch, turn);
+      fetch_by_tma(e, fetch, turn);
     } else {
       e.when(fetch.wanted, [&] {
         for (const Copy& copy : fetch.copies) fetch_by_threads(e, plan_transfer(e.draft, e.indices, copy));
@@ -277,7 +277,7 @@ void emit(Emitter& e, const StartCopy& start) {
   e.b.when(less(*e.warp, 1), [&] {
     when_elected(e, [&] {
       const Value barrier = e.b.constant("full", "Barrier", barrier_at(e, start.barrier));
-      start_engine(e, {start.copy}, barrier_add_bytes, barrier);
+      start_tma(e, {start.copy}, barrier_add_bytes, barrier);
     });
     e.b.evaluate(word("__syncwarp")({}));  // No other lane's arrival may end the phase before that.
   });

@@ -110,7 +110,7 @@ class Products {
     region = draft_.whole(moved);
   }
 
-  // The matrix units read rows of 16 bytes.
+  // The tensor cores read rows of 16 bytes.
   void share(Region& region, Block& out) {
     const Buffer buffer = draft_[region.buffer];
     const int lanes = vector_bytes / size_of(buffer.dtype);

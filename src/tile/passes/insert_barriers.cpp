@@ -16,7 +16,7 @@ namespace {
 
 using namespace statement;
 
-enum class Agent : std::uint8_t { AnyThread, FirstThread, Engine };
+enum class Agent : std::uint8_t { AnyThread, FirstThread, Tma };
 
 struct Effect {
   BufferId buffer;
@@ -42,7 +42,7 @@ struct Runner {
   std::vector<Expr> dealers = {};  // What decides the thread: its own indices, or the counters of a Parallel.
 };
 
-// The copy engine and wgmma reach shared memory through a proxy of their own.
+// TMA and wgmma reach shared memory through a proxy of their own.
 bool uses_proxy(const Draft& draft, const Statement& statement) {
   if (const auto* fetch = as<Fetch>(statement)) return draft.rings[fetch->ring].is_bulk;
   if (const auto* product = as<Product>(statement)) return product->by_warpgroups;
@@ -128,10 +128,10 @@ class Barriers {
   }
 
  private:
-  // What the copy engine writes is ordered by an Await or a Wait.
+  // What TMA writes is ordered by an Await or a Wait.
   static void add(Effects& effects, const Effects& more) {
     std::ranges::copy_if(more, std::inserter(effects, effects.end()),
-                         [](const Effect& effect) { return effect.agent != Agent::Engine; });
+                         [](const Effect& effect) { return effect.agent != Agent::Tma; });
   }
 
   Effects after_barrier(const Effects& pending, Crew crew) const {
@@ -191,7 +191,7 @@ class Barriers {
         continue;
       Effect effect{.buffer = access.buffer,
                     .kind = access.kind,
-                    .agent = is_fetched ? Agent::Engine : runner.agent,
+                    .agent = is_fetched ? Agent::Tma : runner.agent,
                     .crew = runner.crew,
                     .is_ordered_by_hand = runner.is_ordered_by_hand,
                     .is_by_proxy =
@@ -247,7 +247,7 @@ class Barriers {
   Divergence divergence_;
   Indices indices_;
   std::vector<Expr> thread_indices_;
-  std::map<BufferId, bool> is_written_by_proxy_;  // Of all that the copy engine or wgmma accesses.
+  std::map<BufferId, bool> is_written_by_proxy_;  // Of all that TMA or wgmma accesses.
 };
 
 }  // namespace

@@ -69,13 +69,13 @@ void pipeline_loops(Draft& draft);
 //                                           copy(result, y[0, 0])
 void stage_results(Draft& draft);
 
-// Other copies go to the copy engine (TMA) where it can take them.
+// Other copies go to TMA where it can take them.
 //
 //   copy(x[0], s)                           fetch(ring=0, turn=0): copy(x[0], s)
 //   other work                        ->    other work
 //   copy(s, y[0])                           await(ring=0, turn=0, s)
 //                                           send(s, y[0])
-void use_copy_engine(Draft& draft);
+void use_tma(Draft& draft);
 
 // What remains of the operations on tiles becomes Parallel loops and Folds.
 //

@@ -4,7 +4,7 @@
 //   for k:  Fetch k + S - 1;  Await k;  the tiles' users;  Release k
 //
 // No warp is set aside to fetch, so the first one waits for the stage's Release. That is an iteration old by
-// then, which lets warps drift apart, and so use the matrix units while others do arithmetic.
+// then, which lets warps drift apart, and so use the tensor cores while others do arithmetic.
 #include <algorithm>
 #include <utility>
 
@@ -155,9 +155,9 @@ class Pipeline {
       const Transfer transfer = copy != nullptr && draft_[copy->destination.buffer].scope == Scope::Shared
                                     ? plan_transfer(draft_, indices_, *copy)
                                     : Transfer{};
-      const bool gains = transfer.by_engine() || (transfer.route == Route::Vectors && loop_.stages > 1);
+      const bool gains = transfer.by_tma() || (transfer.route == Route::Vectors && loop_.stages > 1);
       if (gains && can_start_early(work, position)) {
-        early.emplace_back(*copy, transfer.by_engine());
+        early.emplace_back(*copy, transfer.by_tma());
       } else {
         users_.push_back(work[position]);
       }
@@ -260,7 +260,7 @@ class Pipeline {
     add(out, std::move(any));
   }
 
-  // An iteration starts its products before it waits for those of the last, so the matrix units never rest.
+  // An iteration starts its products before it waits for those of the last, so the tensor cores never rest.
   Block lagging_body() const {
     Block out;
     for (const Group& group : groups_) add(out, await(group));

@@ -31,7 +31,7 @@ bool goes_down_columns(const Draft& draft, Indices& indices, const Parallel& loo
 }
 
 struct Demands {
-  std::set<BufferId> swizzled, copied_by_engine;
+  std::set<BufferId> swizzled, copied_by_tma;
 };
 
 Demands find_demands(const Draft& draft) {
@@ -40,11 +40,11 @@ Demands find_demands(const Draft& draft) {
   for_each_statement(draft.function.body, [&](const Statement& statement) {
     if (const auto* product = as<Product>(statement))
       demands.swizzled.insert({product->gemm.a.buffer, product->gemm.b.buffer});
-    if (const auto* send = as<Send>(statement)) demands.copied_by_engine.insert(send->copy.source.buffer);
+    if (const auto* send = as<Send>(statement)) demands.copied_by_tma.insert(send->copy.source.buffer);
     if (const auto* start = as<StartCopy>(statement))
-      demands.copied_by_engine.insert(start->copy.destination.buffer);
+      demands.copied_by_tma.insert(start->copy.destination.buffer);
     if (const auto* await = as<Await>(statement); await != nullptr && draft.rings[await->ring].is_bulk)
-      demands.copied_by_engine.insert(await->tiles.begin(), await->tiles.end());
+      demands.copied_by_tma.insert(await->tiles.begin(), await->tiles.end());
     if (!is<Parallel>(statement)) return;
     const Parallel& loop = *as<Parallel>(statement);
     for (const Access& access : accesses(loop.body)) {
@@ -71,7 +71,7 @@ SharedLayout lay_out(const Draft& draft, BufferId id, const Demands& demands) {
   if (!shape.empty()) layout.columns = layout.panel_columns = shape.back();
   if (demands.swizzled.contains(id)) layout.swizzle_bytes = widest_swizzle(shape, dtype);
 
-  const bool is_boxed = demands.copied_by_engine.contains(id);
+  const bool is_boxed = demands.copied_by_tma.contains(id);
   if (layout.swizzle_bytes != 0) {
     layout.panel_columns = layout.swizzle_bytes / size_of(dtype);
   } else if (is_boxed && layout.rows > 1) {

@@ -14,7 +14,7 @@ void settle_started_copies(Draft& draft) {
   Indices indices(draft);
   rewrite(draft.function.body, [&](Statement statement, Block& out) {
     const auto* start = as<StartCopy>(statement);
-    if (start == nullptr || plan_transfer(draft, indices, start->copy).by_engine())
+    if (start == nullptr || plan_transfer(draft, indices, start->copy).by_tma())
       return out.push_back(std::move(statement));
     out.push_back({start->copy, statement.location});
     out.push_back({Synchronize{}, statement.location});  // Then any one thread may arrive for all.

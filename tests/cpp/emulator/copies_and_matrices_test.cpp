@@ -1,4 +1,4 @@
-// What the copy engines and the matrix units compute.
+// What TMA and the tensor cores compute.
 #include "emulator/machines.h"
 
 namespace warpweld {

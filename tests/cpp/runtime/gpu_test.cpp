@@ -118,7 +118,7 @@ TEST_F(GpuExecutor, TimesWorkAndLaunchesFromAThreadWithNoContext) {
 }
 
 TEST_F(GpuExecutor, EncodesATensorMapThatTheCopyEngineReads) {
-  if (!gpu->device().has_bulk_copy) GTEST_SKIP() << "this GPU has no copy engine";
+  if (!gpu->device().has_bulk_copy) GTEST_SKIP() << "this GPU has no TMA";
   std::vector<int> matrix(64);
   std::iota(matrix.begin(), matrix.end(), 0);
   std::byte* memory = zeros(matrix.size());

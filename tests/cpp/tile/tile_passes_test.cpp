@@ -161,12 +161,11 @@ TEST_F(TilePasses, APipelineUsesCpAsyncOnAnA100) {
 }
 
 TEST_F(TilePasses, ACopyByTmaIsAwaitedAtItsFirstUse) {
-  EXPECT_EQ(
-      run({use_copy_engine}, {copy(x, integer(0), s), {Store{y, {one}, one}}, assign(y, thread, s, thread)}),
-      "fetch(ring=0, turn=0): copy(x[0], s)\n"
-      "y[1] = 1\n"
-      "await(ring=0, turn=0, s)\n"
-      "y[thread.x] = s[thread.x]\n");
+  EXPECT_EQ(run({use_tma}, {copy(x, integer(0), s), {Store{y, {one}, one}}, assign(y, thread, s, thread)}),
+            "fetch(ring=0, turn=0): copy(x[0], s)\n"
+            "y[1] = 1\n"
+            "await(ring=0, turn=0, s)\n"
+            "y[thread.x] = s[thread.x]\n");
 }
 
 TEST_F(TilePasses, AnAccessThatIsSureToLeaveATileIsAnError) {

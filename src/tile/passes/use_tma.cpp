@@ -9,9 +9,9 @@ namespace {
 
 using namespace statement;
 
-class EngineCopies {
+class TmaCopies {
  public:
-  explicit EngineCopies(Draft& draft) : draft_(draft), indices_(draft) {}
+  explicit TmaCopies(Draft& draft) : draft_(draft), indices_(draft) {}
 
   // `repeats` is set inside a loop.
   Block replace_in(const Block& block, bool repeats) {
@@ -29,7 +29,7 @@ class EngineCopies {
         return is_due;
       });
       const auto* copy = as<Copy>(statement);
-      if (copy == nullptr || !plan_transfer(draft_, indices_, *copy).by_engine()) {
+      if (copy == nullptr || !plan_transfer(draft_, indices_, *copy).by_tma()) {
         out.push_back(std::move(statement));
       } else if (draft_[copy->source.buffer].scope == Scope::Shared) {
         out.push_back({Send{*copy, repeats}, statement.location});
@@ -81,8 +81,6 @@ class EngineCopies {
 
 }  // namespace
 
-void use_copy_engine(Draft& draft) {
-  draft.function.body = EngineCopies(draft).replace_in(draft.function.body, false);
-}
+void use_tma(Draft& draft) { draft.function.body = TmaCopies(draft).replace_in(draft.function.body, false); }
 
 }  // namespace warpweld::tile
