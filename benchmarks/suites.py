@@ -16,6 +16,7 @@ from benchmarks.irregular import IRREGULAR
 from benchmarks.ordering import LOOKUP, ORDER
 from benchmarks.products import PRODUCT_SHAPES, PRODUCTS
 from benchmarks.serving import SERVING
+from benchmarks.special_products import SPECIAL_PRODUCTS
 from benchmarks.workload import Function, Tensors, Workload, affine
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -184,6 +185,7 @@ SUITES = {
     "products": PRODUCTS,
     "product_shapes": PRODUCT_SHAPES,
     "few_rows": FEW_ROWS,
+    "special_products": SPECIAL_PRODUCTS,
     "huge": HUGE,
     "resnet": RESNET,
     "resnet_nhwc": RESNET_NHWC,

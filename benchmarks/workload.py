@@ -56,13 +56,14 @@ class Workload:
 
     about: str = ""  # Printed beside its figures.
     frozen: tuple[int, ...] = ()  # Arguments that get no gradient.
+    widens: bool = True  # Whether its reference can run in float32.
 
     def least_bytes(self) -> float:
         return self.passes * self.inputs(Tensors("meta"))[0].nbytes
 
     def arguments(self, new: Tensors, seed: int = 0, widen: bool = False) -> list[Tensor]:
         torch.manual_seed(seed)
-        args = [a.float() if widen and a.is_floating_point() else a for a in self.inputs(new)]
+        args = [a.float() if widen and self.widens and a.is_floating_point() else a for a in self.inputs(new)]
         learns = [self.train and a.is_floating_point() and i not in self.frozen for i, a in enumerate(args)]
         return list(map(Tensor.requires_grad_, args, learns))
 

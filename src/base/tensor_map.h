@@ -17,6 +17,7 @@ struct TensorMapDescription {
   std::vector<std::uint64_t> byte_strides;  // Of every axis but the innermost, which is contiguous.
   std::vector<std::uint32_t> box;           // The elements that one copy moves along each axis.
   int swizzle_bytes = 0;                    // 0, 32, 64 or 128.
+  bool rounds_to_tf32 = false;              // Of float32, as it is loaded. The tensor cores would truncate.
 };
 
 // The encoded map, which a kernel takes as a __grid_constant__ parameter.

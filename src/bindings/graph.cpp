@@ -126,6 +126,13 @@ void bind_graph(nb::module_& module) {
       .def("sort", &GraphBuilder::sort)
       .def("matmul", &GraphBuilder::matmul, nb::arg("left"), nb::arg("right"), nb::arg("bias").none(),
            nb::arg("dtype"), nb::arg("allows_tf32"))
+      .def("quantised_matmul",
+           [](GraphBuilder& builder, std::vector<NodeId> operands, bool sums_coarsely, int scaled_rows,
+              int scaled_columns) {
+             return builder.quantised_matmul(std::move(operands),
+                                             {sums_coarsely, scaled_rows, scaled_columns});
+           })
+      .def("grouped_matmul", &GraphBuilder::grouped_matmul)
       .def("store", &GraphBuilder::store)
       .def("window", &GraphBuilder::window)
       .def("update", &GraphBuilder::update)

@@ -86,6 +86,8 @@ void bind_runtime(nb::module_& module) {
       .def("gpu_count", &Runtime::gpu_count)
       .def("has_wgmma",
            [](Runtime& runtime, nb::handle place) { return device_at(runtime, place).has_wgmma; })
+      .def("has_float8_mma",
+           [](Runtime& runtime, nb::handle place) { return device_at(runtime, place).has_float8_mma; })
       .def_prop_ro("cache_directory",
                    [](const Runtime& runtime) { return runtime.settings().cache_directory; })
       .def("cache_usage", [](Runtime& runtime) { return runtime.disk_cache().usage(); })

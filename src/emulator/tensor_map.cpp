@@ -18,7 +18,7 @@ void check(const TensorMapDescription& description) {
   const auto require = [](bool holds, const auto&... problem) {
     if (!holds) throw UserError(concat("cannot make a tensor map: ", problem...));
   };
-  const auto& [dtype, address, sizes, byte_strides, box, swizzle] = description;
+  const auto& [dtype, address, sizes, byte_strides, box, swizzle, rounds_to_tf32] = description;
   require(!sizes.empty() && sizes.size() <= TensorLayout::max_rank, "it has ", sizes.size(),
           " axes, and needs 1 to 5");
   require(box.size() == sizes.size() && byte_strides.size() + 1 == sizes.size(),
@@ -57,7 +57,8 @@ TensorMap encode_tensor_map(const TensorMapDescription& description) {
                       .byte_strides = {static_cast<u64>(size_of(description.dtype))},
                       .rank = static_cast<u8>(description.sizes.size()),
                       .swizzle_bytes = static_cast<u8>(std::max(description.swizzle_bytes, vector_bytes)),
-                      .type = type_of(description.dtype)};
+                      .type = type_of(description.dtype),
+                      .rounds_to_tf32 = description.rounds_to_tf32};
   std::ranges::copy(description.sizes, layout.sizes.begin());
   std::ranges::copy(description.byte_strides, layout.byte_strides.begin() + 1);
   std::ranges::copy(description.box, layout.box.begin());

@@ -26,6 +26,7 @@ struct TensorLayout {
   u8 rank;
   u8 swizzle_bytes;
   Type type;
+  bool rounds_to_tf32;
 };
 
 // Null unless encode_tensor_map made it.

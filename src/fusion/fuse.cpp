@@ -106,6 +106,15 @@ class Fuser {
     tasks_.list[first].reads.merge(tasks_.list[second].reads);
   }
 
+  // A loop that goes on from another kernel's result is better off in that kernel.
+  bool reads_mostly_given_memory(const Segment& segment) const {
+    const std::vector<Access> accesses = accesses_of(segment, facts_);
+    return std::ranges::none_of(accesses, [&](const Access& access) {
+      return !access.is_store() && access.bytes * 8 >= accesses.front().bytes &&
+             tasks_.buffers[index_of(access.buffer)].kind == Buffer::Kind::Allocated;
+    });
+  }
+
   // Before all else, so that no later merge costs a GEMM with few rows its decoder, which saves far more.
   void take_in_decoders() {
     std::vector<int> writers(tasks_.buffers.size());
@@ -117,7 +126,9 @@ class Fuser {
           loop(first)->segment.stores.size() > 1)
         continue;
       const BufferId weights = loop(first)->segment.stores.front().buffer;
-      if (writers[index_of(weights)] != 1 || readers_[index_of(weights)].size() != 1) continue;
+      if (writers[index_of(weights)] != 1 || readers_[index_of(weights)].size() != 1 ||
+          !reads_mostly_given_memory(loop(first)->segment))
+        continue;
       const int second = dag_.representative(readers_[index_of(weights)].front());
       if (loop(second) == nullptr || !private_buffers(first, second).contains(weights) ||
           std::ranges::count(loop(second)->segment.matmul_operands(), weights) != 1)

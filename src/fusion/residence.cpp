@@ -137,7 +137,7 @@ std::vector<Demand> find_demands(const Graph& graph, const Facts& facts) {
       }
       const bool passes_on =
           is_computed(node) || is_plain_view(node) || node.is<op::Store>() || node.is<op::Window>();
-      demand.makes_factor |= node.is<op::Matmul>() || (passes_on && own.makes_factor);
+      demand.makes_factor |= is_matmul(node) || (passes_on && own.makes_factor);
       demand.is_written_back |= node.is<op::Update>() && k == 1;
       if ((external != nullptr && external->has_effects) ||
           (node.is<op::Overwrite>() && k + 1 == node.operands.size()) ||
@@ -281,7 +281,7 @@ std::vector<Residence> choose_residences(const Graph& graph, const Facts& facts)
 
     const Demand& demand = demands[i];
     const std::optional<Pieces> pieces = choose_pieces(node, demand, recipes, facts);
-    if (is_resident(node) || node.is<op::Matmul>() || demand.is_written_back ||
+    if (is_resident(node) || is_matmul(node) || demand.is_written_back ||
         (is_computed(node) && !is_inline[i] && (pieces || is_worth_storing(node, demand, recipe, elements))))
       keep_in_memory(i, pieces);
   }

@@ -101,10 +101,8 @@ class Reuser {
     for (Store& store : segment.stores) rename(store.buffer);
     for (Term& term : segment.terms) {
       if (auto* load = std::get_if<term::Load>(&term.op)) rename(load->buffer);
-      if (auto* product = std::get_if<term::Matmul>(&term.op)) {
-        rename(product->left.buffer), rename(product->right.buffer);
-        if (product->bias) rename(product->bias->buffer);
-      }
+      if (auto* product = std::get_if<term::Matmul>(&term.op))
+        term::for_each_operand(*product, [&](BufferId& id, const Expr&) { rename(id); });
     }
   }
 

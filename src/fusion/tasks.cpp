@@ -6,6 +6,7 @@
 
 #include "fusion/attention_tasks.h"
 #include "fusion/inliner.h"
+#include "fusion/products.h"
 #include "fusion/residence.h"
 #include "schedule/access.h"
 #include "schedule/matmul/operands.h"
@@ -57,7 +58,7 @@ class TaskMaker {
     for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
       const Node& node = graph.nodes[i];
       if (node.is<op::Result>()) results_[index_of(node.operands.front())].push_back(static_cast<NodeId>(i));
-      if (node.is<op::Matmul>()) product_origins_.insert(node.origin);
+      if (is_matmul(node)) product_origins_.insert(node.origin);
     }
   }
 
@@ -121,7 +122,7 @@ class TaskMaker {
       forget_copies_of(target.buffer);
     } else if (const std::optional<Combining> combining = as_combining(node)) {
       combine(id, *combining);
-    } else if (node.is<op::Matmul>()) {
+    } else if (is_matmul(node)) {
       multiply(id);
     } else if (node.is<op::Fence>()) {
       tasks_.push_back({.work = op::Fence{}, .is_barrier = true});
@@ -295,36 +296,11 @@ class TaskMaker {
     const Node& node = graph_[id];
     placement(id) = house(id, [&] { return matmul::strides_for_result(node.shape, target_); });
     if (is_empty(node.shape)) return;
-    const std::vector<Expr> point = coordinates(node.shape);
-    const std::size_t row = point.size() - 2, column = row + 1;
-    // `matrix` has K last, and the result's axis `own` before that.
-    const auto factor = [&](Placement matrix, std::size_t own, bool must_vary_by_batch) {
-      const Expr phase = memory_.buffers[index_of(matrix.buffer)].phase;
-      if (must_vary_by_batch) {
-        matrix = copy_of(matrix, matmul::aligned_strides(matrix.shape), id);
-      } else if (const auto strides =
-                     matmul::strides_for_copy(matrix, phase, node.shape[row + column - own], target_)) {
-        matrix = copy_of(matrix, *strides, id);
-      }
-      std::vector<Expr> first = point;
-      first[row] = point[own], first[column] = 0;
-      return term::Factor{matrix.buffer, memory_.offset_at(matrix, first), matrix.strides.back()};
-    };
-    const Placement left = *placement(node.operands[0]),
-                    right = matmul::with_k_last(*placement(node.operands[1]));
-    const bool is_repeated = row > 0 && node.shape[0] != 1 && left.strides[0] == 0 && right.strides[0] == 0;
-    term::Matmul product{factor(left, row, is_repeated),
-                         factor(right, column, false),
-                         left.shape.back(),
-                         left.dtype,
-                         node.as<op::Matmul>()->allows_tf32,
-                         {}};
-    if (node.operands.size() > 2) {
-      const Placement& bias = *placement(node.operands[2]);
-      product.bias = term::Load{bias.buffer, memory_.offset_at(bias, {point[column]})};
-    }
+    term::Matmul product = product_term(
+        node, memory_, target_,
+        [&](const Placement& source, const auto& strides) { return copy_of(source, strides, id); });
     SegmentBuilder builder(node.shape);
-    add_store(builder, *placement(id), point, builder.add(std::move(product), node.dtype),
+    add_store(builder, *placement(id), coordinates(node.shape), builder.add(std::move(product), node.dtype),
               builder.segment().all());
     add_loop(std::move(builder).finish(), {node.origin});
   }

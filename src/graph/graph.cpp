@@ -72,6 +72,12 @@ std::string describe(const Node& node) {
             return concat(op.is_stable ? "stable sort " : "sort ", traits(op.reducer).name, " ", op.axis);
           },
           [](const op::Matmul& op) { return concat("matmul", op.allows_tf32 ? " tf32" : ""); },
+          [](const op::QuantisedMatmul& op) {
+            return concat("quantised matmul", op.sums_coarsely ? " coarse" : "");
+          },
+          [](const op::GroupedMatmul& op) {
+            return concat("matmul grouped along ", op.cuts_depth ? "K" : "M");
+          },
           [](const op::Result& op) { return concat("result ", op.position); },
           [](const op::Store& op) { return concat("store strides ", list(op.strides)); },
           [](const op::Window& op) {
@@ -135,6 +141,10 @@ std::optional<Combining> as_combining(const Node& node) {
   if (const auto* scan = node.as<op::Scan>()) return Combining{scan->reducer, {scan->axis}, true};
   if (const auto* sort = node.as<op::Sort>()) return Combining{sort->reducer, {sort->axis}, true};
   return {};
+}
+
+bool is_matmul(const Node& node) {
+  return node.is<op::Matmul>() || node.is<op::QuantisedMatmul>() || node.is<op::GroupedMatmul>();
 }
 
 bool is_resident(const Node& node) {

@@ -110,6 +110,24 @@ struct Matmul {
   auto operator<=>(const Matmul&) const = default;
 };
 
+// The same for two matrices of int8, whose sums are int32, or of FP8, whose sums are float32. The latter may
+// have two more operands: float32 scales for each 128 of K, as [M / scaled_rows, K / 128] and [K / 128, N /
+// scaled_columns], rounded up.
+struct QuantisedMatmul {
+  bool sums_coarsely;  // Whether the tensor cores may keep the sums of FP8 throughout, with about 14 bits.
+  int scaled_rows = 0, scaled_columns = 0;
+  auto operator<=>(const QuantisedMatmul&) const = default;
+};
+
+// Products of narrow floats, one for each group. The third operand is the groups' ends, as int32. Either they
+// cut the rows of [M, K], and each group meets its own matrix of [G, K, N]: rows after the last are
+// undefined. Or they cut K of [M, K] and [K, N], which gives [G, M, N]. Ends that decrease or lie outside
+// give undefined values, but touch nothing else.
+struct GroupedMatmul {
+  bool cuts_depth;
+  auto operator<=>(const GroupedMatmul&) const = default;
+};
+
 // One of the results of a Reduce, a Scan, a Sort or an Attention, which are used in no other way.
 struct Result {
   int position;
@@ -178,10 +196,11 @@ struct Returned {
 
 }  // namespace op
 
-using Op = std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast,
-                        op::View, op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter,
-                        op::Window, op::Update, op::External, op::Returned, op::Products, op::Attention,
-                        op::Matmul, op::Fence, op::Overwrite, op::Sort>;
+using Op =
+    std::variant<op::Input, op::HostScalar, op::Constant, op::Iota, op::Elementwise, op::Cast, op::View,
+                 op::Choose, op::Reduce, op::Scan, op::Result, op::Store, op::Scatter, op::Window, op::Update,
+                 op::External, op::Returned, op::Products, op::Attention, op::Matmul, op::Fence,
+                 op::Overwrite, op::Sort, op::QuantisedMatmul, op::GroupedMatmul>;
 
 struct Node {
   Op op;
@@ -225,6 +244,7 @@ struct Combining {
 };
 std::optional<Combining> as_combining(const Node& node);
 
+bool is_matmul(const Node& node);  // Of any kind.
 bool is_resident(const Node& node);
 const Node& owner_of_memory(const Graph& graph, const Node& resident);  // Behind all Windows and Overwrites.
 const std::vector<Expr>& strides_of(const Node& resident);

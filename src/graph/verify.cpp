@@ -94,6 +94,42 @@ Flaw check_matmul(const Graph& graph, const Node& node) {
                 "only a product that is rounded takes a bias, which is a vector");
 }
 
+bool is_resident_as(const Node& node, DType dtype, const Shape& shape) {
+  return is_resident(node) && node.dtype == dtype && node.shape == shape;
+}
+
+Flaw check_matmul(const Graph& graph, const Node& node, const op::QuantisedMatmul& op) {
+  const Node &left = graph[node.operands.at(0)], &right = graph[node.operands.at(1)];
+  const auto is_factor = [&](const Node& each) {
+    const bool is_fp8 = each.dtype == DType::Float8E4M3 || each.dtype == DType::Float8E5M2;
+    return is_resident(each) && each.shape.size() == 2 &&
+           (node.dtype == DType::Int32 ? each.dtype == DType::Int8 : node.dtype == DType::Float32 && is_fp8);
+  };
+  if (!is_factor(left) || !is_factor(right) || left.shape.back() == 0)
+    return "a quantised matmul takes resident matrices of int8 or FP8, and gives int32 or float32";
+  if (node.operands.size() == 2) return {};
+  const Expr steps = ceil_div(left.shape.back(), 128);
+  return unless(node.dtype == DType::Float32 && op.scaled_rows > 0 && op.scaled_columns > 0 &&
+                    is_resident_as(graph[node.operands.at(2)], node.dtype,
+                                   {ceil_div(node.shape.at(0), op.scaled_rows), steps}) &&
+                    is_resident_as(graph[node.operands.at(3)], node.dtype,
+                                   {steps, ceil_div(node.shape.at(1), op.scaled_columns)}),
+                "the scales of a quantised matmul are resident float32, one for each block");
+}
+
+Flaw check_matmul(const Graph& graph, const Node& node, const op::GroupedMatmul& op) {
+  const Node &left = graph[node.operands.at(0)], &right = graph[node.operands.at(1)];
+  const auto is_factor = [&](const Node& each, std::size_t rank) {
+    return is_resident(each) && each.dtype == node.dtype && each.shape.size() == rank;
+  };
+  if (!is_narrow_float(node.dtype) || !is_factor(left, 2) || !is_factor(right, op.cuts_depth ? 2 : 3) ||
+      left.shape.back() == 0)
+    return "a grouped matmul takes resident matrices of its own dtype, a narrow float";
+  return unless(
+      is_resident_as(graph[node.operands.at(2)], DType::Int32, {(op.cuts_depth ? node : right).shape.at(0)}),
+      "a grouped matmul needs an int32 end for each group");
+}
+
 bool is_writable(const Graph& graph, const Node& target) {
   return owner_of_memory(graph, target).is<op::Input>();
 }
@@ -165,6 +201,8 @@ Flaw verify(const Graph& graph, NodeId id) {
             return check_scatter(graph, node, op.place, op.reducer);
           },
           [&](const op::Matmul&) { return check_matmul(graph, node); },
+          [&](const op::QuantisedMatmul& op) { return check_matmul(graph, node, op); },
+          [&](const op::GroupedMatmul& op) { return check_matmul(graph, node, op); },
           [&](const op::Window&) {
             return unless(is_resident(operand(0)), "a window needs a resident tensor");
           },

@@ -55,6 +55,7 @@ struct TensorMap {
   std::vector<Expr> byte_strides;  // Of every axis but the innermost.
   std::vector<std::uint32_t> box;
   int swizzle_bytes = 0;
+  bool rounds_to_tf32 = false;
 };
 
 }  // namespace argument

@@ -156,7 +156,8 @@ class Binder {
                        .sizes = evaluate_all<std::uint64_t>(map.sizes, symbols_),
                        .byte_strides = evaluate_all<std::uint64_t>(map.byte_strides, symbols_),
                        .box = map.box,
-                       .swizzle_bytes = map.swizzle_bytes}};
+                       .swizzle_bytes = map.swizzle_bytes,
+                       .rounds_to_tf32 = map.rounds_to_tf32}};
   }
 
   std::int32_t narrow_value(const Expr& e) const {

@@ -174,7 +174,7 @@ class RunWriter {
                             address(map.buffer, value(map.offset)), ", ",
                             braces(evaluate_all(map.sizes, symbols_)), ", ",
                             braces(evaluate_all(map.byte_strides, symbols_)), ", ", braces(map.box), ", ",
-                            map.swizzle_bytes, ")");
+                            map.swizzle_bytes, map.rounds_to_tf32 ? ", true)" : ")");
             },
         },
         argument);

@@ -75,7 +75,8 @@ enum class TensorMapType : int {
   Float16 = 6,
   Float32 = 7,
   Float64 = 8,
-  BFloat16 = 9
+  BFloat16 = 9,
+  TFloat32 = 11
 };
 enum class TensorMapSwizzle : int { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
 enum class L2Promotion : int { Bytes128 = 2 };

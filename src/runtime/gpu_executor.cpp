@@ -231,7 +231,8 @@ class GpuExecutor final : public Executor {
     static constexpr std::uint64_t no_strides[] = {0};  // The driver wants an array even for one axis.
     const ContextScope scope = gpu_.enter();
     TensorMap map;
-    driver_(driver_.encode_tensor_map, &map, tensor_map_type(description.dtype),
+    driver_(driver_.encode_tensor_map, &map,
+            description.rounds_to_tf32 ? cu::TensorMapType::TFloat32 : tensor_map_type(description.dtype),
             static_cast<std::uint32_t>(description.sizes.size()), description.address,
             description.sizes.data(),
             description.byte_strides.empty() ? no_strides : description.byte_strides.data(),

@@ -125,6 +125,13 @@ class Checker {
            operand(1).shape.size() == rank;
   }
 
+  bool suits(const op::QuantisedMatmul&) const {
+    return (has_operands(2) || has_operands(4)) && node_->shape.size() == 2;
+  }
+  bool suits(const op::GroupedMatmul& op) const {
+    return has_operands(3) && node_->shape.size() == (op.cuts_depth ? 3U : 2U);
+  }
+
   bool suits(const op::Attention&) const {
     return has_operands(op::Attention::operand_count) &&
            std::ranges::all_of(node_->operands, [&](NodeId id) { return graph_[id].shape.size() == 4; });

@@ -36,6 +36,10 @@ template <> constexpr auto form<Scan> = form_of<Scan>("scan", Field{"reducer", &
 template <> constexpr auto form<Sort> = form_of<Sort>("sort",
     Field{"reducer", &Sort::reducer}, Field{"axis", &Sort::axis}, Field{"is_stable", &Sort::is_stable});
 template <> constexpr auto form<Matmul> = form_of<Matmul>("matmul", Field{"allows_tf32", &Matmul::allows_tf32});
+template <> constexpr auto form<QuantisedMatmul> = form_of<QuantisedMatmul>("quantised_matmul",
+    Field{"sums_coarsely", &QuantisedMatmul::sums_coarsely}, Field{"scaled_rows", &QuantisedMatmul::scaled_rows},
+    Field{"scaled_columns", &QuantisedMatmul::scaled_columns});
+template <> constexpr auto form<GroupedMatmul> = form_of<GroupedMatmul>("grouped_matmul", Field{"cuts_depth", &GroupedMatmul::cuts_depth});
 template <> constexpr auto form<Result> = form_of<Result>("result", Field{"position", &Result::position});
 template <> constexpr auto form<Store> = form_of<Store>("store", Field{"strides", &Store::strides});
 template <> constexpr auto form<Scatter> = form_of<Scatter>("scatter",

@@ -133,6 +133,8 @@ Expr bytes_moved(const Segment& segment, const std::vector<Buffer>& buffers) {
     const term::Matmul& product = *segment[id].as<term::Matmul>();
     for (const term::Factor& factor : {product.left, product.right})
       elements[{factor.buffer, false}] += segment.points(axes_in(factor.offset)) * product.depth;
+    if (product.groups && !product.groups->cuts_depth)  // At most.
+      elements[{product.right.buffer, false}] *= min(product.groups->count, product.groups->rows);
     if (product.bias)
       elements[{product.bias->buffer, false}] += segment.points(axes_in(product.bias->offset));
   }

@@ -22,6 +22,15 @@ std::string describe(const term::Factor& factor) {
   return concat("b", index_of(factor.buffer), "[", factor.offset, " + k*(", factor.stride, ")]");
 }
 
+std::string describe(const term::Matmul& op) {
+  std::string text = concat(op.factor_dtype, op.allows_tf32 ? " tf32 " : " ", describe(op.left), " * ",
+                            describe(op.right), " for k < ", op.depth);
+  if (op.bias) text += " + " + describe(*op.bias);
+  if (op.scales) text += concat(", scaled by ", describe(op.scales->left), " * ", describe(op.scales->right));
+  if (op.groups) text += ", in groups that end at " + describe(op.groups->ends);
+  return text;
+}
+
 std::string_view kind_of(const term::Combine& combine) {
   if (sorts(combine.reducer)) return "sort";
   return combine.is_scan ? "scan" : "reduce";
@@ -49,11 +58,7 @@ std::string describe(const Term& term) {
                                         op.is_stable ? " stable" : "");
                         },
                         [](const term::Result& op) { return concat("result ", op.position); },
-                        [](const term::Matmul& op) {
-                          return concat("matmul ", op.factor_dtype, op.allows_tf32 ? " tf32 " : " ",
-                                        describe(op.left), " * ", describe(op.right), " for k < ", op.depth,
-                                        op.bias ? " + " + describe(*op.bias) : "");
-                        },
+                        [](const term::Matmul& op) { return "matmul " + describe(op); },
                     },
                     term.op);
 }

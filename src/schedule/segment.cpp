@@ -18,11 +18,8 @@ void visit_expressions(Op& op, const Visit& visit) {
     visit(load->offset);
     visit(load->condition);
   }
-  if (auto* product = std::get_if<term::Matmul>(&op)) {
-    visit(product->left.offset);
-    visit(product->right.offset);
-    if (product->bias) visit(product->bias->offset);
-  }
+  if (auto* product = std::get_if<term::Matmul>(&op))
+    term::for_each_operand(*product, [&](BufferId, auto& offset) { visit(offset); });
 }
 
 }  // namespace
@@ -44,9 +41,8 @@ std::vector<BufferId> Segment::matmul_operands() const {
   std::vector<BufferId> buffers;
   for (const Term& term : terms) {
     const auto* product = term.as<term::Matmul>();
-    if (product == nullptr) continue;
-    buffers.insert(buffers.end(), {product->left.buffer, product->right.buffer});
-    if (product->bias) buffers.push_back(product->bias->buffer);
+    if (product != nullptr)
+      term::for_each_operand(*product, [&](BufferId id, const Expr&) { buffers.push_back(id); });
   }
   return buffers;
 }

@@ -48,16 +48,49 @@ struct Factor {
   auto operator<=>(const Factor&) const = default;
 };
 
+// The float32 scales of a product of FP8. Their k-th element is for the k-th 128 of K.
+struct Scales {
+  Factor left, right;
+  auto operator<=>(const Scales&) const = default;
+};
+
+// Of a grouped product: see op::GroupedMatmul.
+struct Groups {
+  Factor ends;  // Where they cut K, the offset is that of the point's own group.
+  Expr count;
+  bool cuts_depth;
+  Expr rows,
+      right_stride;  // Where they cut the rows: all those, and the distance between their right factors.
+  auto operator<=>(const Groups&) const = default;
+};
+
 // An element of a matrix product. K is no axis of the space, so users of the product merge with it as they
-// would with a load, and become its epilogue. The term's dtype is float32, or else the sum is rounded to it.
+// would with a load, and become its epilogue. The term's dtype is that of the sum, which may be rounded to a
+// narrow float.
 struct Matmul {
   Factor left, right;
   Expr depth;
   DType factor_dtype;
   bool allows_tf32;
   std::optional<Load> bias;  // Of the factors' dtype, and added before the rounding.
+
+  DType right_dtype = factor_dtype;  // Another only for FP8.
+  bool is_promoted = false;          // The tensor cores' sums are added in float32 after each 128 of K.
+  std::optional<Scales> scales = {};
+  std::optional<Groups> groups = {};
+
   auto operator<=>(const Matmul&) const = default;
 };
+
+// Calls `visit(buffer, offset)` for each tensor that a product reads. `Product` is Matmul, const or not.
+template <class Product, class Visit>
+void for_each_operand(Product& product, const Visit& visit) {
+  const auto visit_one = [&](auto& operand) { visit(operand.buffer, operand.offset); };
+  visit_one(product.left), visit_one(product.right);
+  if (product.bias) visit_one(*product.bias);
+  if (product.scales) visit_one(product.scales->left), visit_one(product.scales->right);
+  if (product.groups) visit_one(product.groups->ends);
+}
 
 // Its operand as a position in [0, extent). Where the condition holds, any other stops the kernel.
 struct Checked {

@@ -21,10 +21,21 @@ aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv}
 
 
+def scaled_product(a, b, of_a, of_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False):
+    def scaled(x, scale):
+        for axis, (own, size) in enumerate(zip(scale.shape, x.shape, strict=True) if scale.ndim == 2 else ()):
+            scale = scale if own in (1, size) else scale.repeat_interleave(128, axis).narrow(axis, 0, size)
+        return x.double() * scale
+
+    return (scaled(a, of_a) @ scaled(b, of_b) + (0 if bias is None else bias)).to(out_dtype)
+
+
 class ExactProducts(TorchDispatchMode):
-    """Eager may round the parts of a split sum."""
+    """Eager may round the parts of a split sum. On a CPU it has no scales by block."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is aten._scaled_mm.default:
+            return scaled_product(*args, **kwargs or {})
         if op.overloadpacket not in PRODUCTS:
             return op(*args, **kwargs or {})
         wide = pytree.tree_map_only(torch.Tensor, torch.Tensor.double, args)
@@ -45,6 +56,10 @@ PROLOGUES = [
 
 
 class Writer:
+    beginnings = None  # All.
+    targets = ("few", "few", "few", "sm_90", "sm_80", "sm_120", "tiny")
+    modes = (*["generated"] * 6, "auto", "auto", "library")
+
     def __init__(self, chance, device):
         self.chance, self.device = chance, device
         self.dtype = chance.choice([BF16, BF16, BF16, F16, F16, F32])
@@ -203,11 +218,7 @@ def write_to_cache(w):
 
 
 BEGINNINGS = [
-    one,
-    one,
-    one,
-    one,
-    one,
+    *[one] * 5,
     gate,
     gate,
     gate_of_one_weight,
@@ -255,9 +266,8 @@ ENDINGS = [
 ]
 
 
-def draw(chance, device):
-    writer = Writer(chance, device)
-    chance.choice(BEGINNINGS)(writer)
+def draw(chance, writer):
+    chance.choice(writer.beginnings or BEGINNINGS)(writer)
     writer.lines += [chance.choice(MIDDLES)(writer) for _ in range(chance.choice([0, 1, 1, 2, 3]))]
     writer.results += chance.sample(ENDINGS, chance.choice([1, 1, 1, 2]))
     return writer
@@ -267,20 +277,19 @@ def cases(options):
     return options.only or [str(seed) for seed in range(options.seed, options.seed + (options.count or 1000))]
 
 
-def run(name, options):
+def run(name, options, make_writer=Writer):
     chance = random.Random(name)
     torch.manual_seed(int(name))
-    writer = draw(chance, options.device)
+    writer = draw(chance, make_writer(chance, options.device))
     scope = {"torch": torch, "F": F, **writer.functions}
     exec(writer.source(), scope)
     fn, args, where = scope["fn"], writer.args, []
-    devices = [None] if options.gpu else ["few", "few", "few", "sm_90", "sm_80", "sm_120", "tiny"]
     target = {
-        "device": chance.choice(devices),
+        "device": chance.choice([None] if options.gpu else writer.targets),
         "plan": chance.choice([None, 1, 2, 3, 4, 5, 6]),
         "wide_offsets": chance.random() < 0.1,
     }
-    settings = {"matmul": chance.choice(["generated"] * 6 + ["auto", "auto", "library"])}
+    settings = {"matmul": chance.choice(writer.modes)}
     with ExactProducts():
         want = observe(fn, twins(args), False)
     try:

@@ -10,7 +10,13 @@ from warpweld import compat
 from warpweld.lowering.products import is_for_tensor_cores
 from warpweld.lowering.table import CHEAP, aten, lowering_of
 
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_PRODUCTS = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten._grouped_mm.default,
+)
 _SOFTMAX_STATISTICS = (aten.amax.default, aten.logsumexp.default)
 
 # Computing logits again makes four products of three, so they are saved up to this size.

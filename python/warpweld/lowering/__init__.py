@@ -18,6 +18,7 @@ from warpweld.lowering import (  # noqa: F401
     norms,
     pooling,
     products,
+    quantised_products,
     random,
     reducing_scatters,
     reductions,

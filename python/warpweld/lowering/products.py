@@ -83,3 +83,35 @@ def multiply_and_add(
     if beta == 0:
         return scaled
     return scaled + spread.widened() if beta == 1 else fma(spread.widened(), beta, scaled)
+
+
+def _transposed(x: Tensor) -> int:
+    """As a resident tensor."""
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (x.shape, x.strides))
+    return x.graph.builder.window(x.readable(), shape, strides, 0)
+
+
+@feeds(aten._grouped_mm.default)
+def multiply_groups(
+    op: Operation,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Value:
+    """The groups cut K of two matrices, or else the other axis of the one operand that is no batch."""
+    if op.dtype.itemsize != 2 or bias is not None or _is_left_to_cublas(a):
+        return NotImplemented
+    _check_dtypes(a, b)
+    if offs is None:
+        return _product(a, b, op.dtype)
+    graph = op.graph
+    graph.require(_core.less(1, a.shape[-1]), "it has next to nothing to sum")
+    graph.require(_core.less(0, offs.shape[0]), "it has no groups")
+    graph.require_equal(a.shape[-1], b.shape[-2])
+    if a.rank == 2:
+        return graph.wrap(graph.builder.grouped_matmul(a.readable(), b.readable(), offs.readable()))
+    return graph.wrap(graph.builder.grouped_matmul(_transposed(b), _transposed(a), offs.readable())).permute(
+        (1, 0)
+    )

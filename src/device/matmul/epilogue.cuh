@@ -72,7 +72,7 @@ class HeldBias {
   }
 
   // To the four sums that a thread has of each slab in the eight columns from 8 * x.
-  __device__ __forceinline__ void add(float (&sums)[C.slabs()][C.columns / 2], int x) const {
+  __device__ __forceinline__ void add(typename P::Sum (&sums)[C.slabs()][C.columns / 2], int x) const {
     if constexpr (P::form.bias != Bias::None) {
       constexpr bool of_columns = P::form.bias == Bias::OfColumns;
       const u32 columns = of_columns ? __shfl_sync(~0u, pairs_[x / 8], x % 8 * 4 + lane() % 4) : 0;
@@ -97,9 +97,10 @@ class Held {
   static constexpr bool uses_stmatrix = is_rounded && C.schedule != Schedule::Multistage;
 
  public:
-  using Type = Choose<is_rounded, typename P::Type, float>;
+  using Type = Choose<is_rounded, typename P::Type, typename P::Sum>;
 
-  __device__ __forceinline__ void take(float (&sums)[C.slabs()][C.columns / 2], const HeldBias<C, P>& bias) {
+  __device__ __forceinline__ void take(typename P::Sum (&sums)[C.slabs()][C.columns / 2],
+                                       const HeldBias<C, P>& bias) {
 #pragma unroll
     for (int x = 0; x < C.columns / 8; ++x) {
       bias.add(sums, x);
@@ -107,11 +108,11 @@ class Held {
       for (int slab = 0; slab < C.slabs(); ++slab) {
 #pragma unroll
         for (int j = 2 * x; j < 2 * x + 2; ++j) {
-          const float low = sums[slab][2 * j], high = sums[slab][2 * j + 1];
+          const auto low = sums[slab][2 * j], high = sums[slab][2 * j + 1];
           if constexpr (is_rounded)
             pairs_[slab][j] = narrow_pair<Type>(low, high);
           else
-            pairs_[slab][j] = {low, high};
+            pairs_[slab][j] = {copy_bits<float>(low), copy_bits<float>(high)};
         }
       }
     }
@@ -217,9 +218,13 @@ class Epilogue {
 
  private:
   __device__ __forceinline__ Piece piece(u32 index) const {
-    return {tile_.batch, tile_.split,
+    return {tile_.batch,
+            tile_.split,
             int(tile_.row * (C.rows / 16) + u32(first_row_) / 16 + index / across * 4),
-            int(tile_.column * across + index % across), staging_};
+            int(tile_.column * across + index % across),
+            staging_,
+            tile_.begin,
+            tile_.end};
   }
 
   // Registers have no index at run time, so each piece has its own stores.

@@ -1,8 +1,10 @@
-// The GEMM of every GPU from sm_80 on, and of TF32: four warps copy stages with cp.async and multiply them
+// The GEMM of every GPU from sm_80 on: four warps copy stages with cp.async and multiply them
 // with mma.sync. Their accumulators lie as those of one warpgroup's wgmma do, so the epilogue is the same.
 #pragma once
 
+#include "float8_mma.cuh"
 #include "matmul/epilogue.cuh"
+#include "matmul/promotion.cuh"
 #include "shared_memory.cuh"
 
 namespace ww::gemm {
@@ -10,7 +12,7 @@ namespace ww::gemm {
 // `Extent` rows of the left operand or columns of the right one, by 128 bytes of K.
 template <class T, bool IsKMajor, int Extent>
 class OperandStage {
-  static constexpr int halves = sizeof(T) / 2, vector = 16 / sizeof(T), depth = 128 / sizeof(T);
+  static constexpr int vector = 16 / sizeof(T), depth = 128 / sizeof(T);
 
  public:
   __device__ __forceinline__ explicit OperandStage(SharedAddress start) : tile_{start} {}
@@ -23,7 +25,7 @@ class OperandStage {
     for (int first = 0; first < Extent * 8; first += 128) {
       const u32 slow = (first + threadIdx.x) / vectors_across,
                 fast = (first + threadIdx.x) % vectors_across * vector;
-      copy(tile_.at(slow, fast * halves), IsKMajor ? slow : fast, IsKMajor ? fast : slow);
+      copy(tile_.at(slow, in_halves(fast)), IsKMajor ? slow : fast, IsKMajor ? fast : slow);
     }
   }
 
@@ -34,29 +36,33 @@ class OperandStage {
     const auto index_of = [&](int matrix) { return index + 8 * (IsLeft ? matrix % 2 : matrix / 2); };
     const auto k_of = [&](int matrix) { return k + vector * (IsLeft ? matrix / 2 : matrix % 2); };
     if constexpr (IsKMajor) {
-      load_matrices(matrices, tile_.at(index_of(lane() / 8) + lane() % 8, k_of(lane() / 8) * halves));
+      load_matrices(matrices, tile_.at(index_of(lane() / 8) + lane() % 8, in_halves(k_of(lane() / 8))));
     } else if constexpr (is_narrow<T>) {
       load_matrices_transposed(matrices, tile_.at(k_of(lane() / 8) + lane() % 8, index_of(lane() / 8)));
     } else {
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        matrices[j] = load_shared(tile_.at(k_of(j) + lane() % 4, (index_of(j) + lane() / 4) * halves));
+        matrices[j] = load_shared(tile_.at(k_of(j) + lane() % 4, in_halves(index_of(j) + lane() / 4)));
     }
-    if constexpr (!is_narrow<T>) {  // The tensor cores would truncate, and cuBLAS rounds.
+    if constexpr (same<T, float>) {  // The tensor cores would truncate, and cuBLAS rounds.
 #pragma unroll
       for (u32& word : matrices) word += ::isfinite(__uint_as_float(word)) ? 1 << 12 : 0;
     }
   }
 
  private:
+  __device__ static constexpr u32 in_halves(u32 elements) {
+    return sizeof(T) == 1 ? elements / 2 : elements * (sizeof(T) / 2);
+  }
+
   SharedTile<IsKMajor ? Extent : depth> tile_;
 };
 
 // A Pass's `left` and `right` give the address of an Element here.
 template <Config C>
 class MmaGemm {
-  using Sums = float[C.slabs()][C.columns / 2];
-
+  template <class P>
+  using Sums = typename P::Sum[C.slabs()][C.columns / 2];
   template <class P>
   using Left = OperandStage<typename P::Type, P::form.left_is_k_major, C.rows>;
   template <class P>
@@ -93,14 +99,23 @@ class MmaGemm {
   __device__ __forceinline__ static void multiply(const Problem& problem, const P& pass, Held<C, P>& held,
                                                   const Tile& tile) {
     const Steps steps = problem.steps(pass, tile);
-    Sums sums = {};
+    Sums<P> sums = {};
 #pragma unroll 1
     for (int step = 1 - C.stages; step < steps.count; ++step) {
       const int ahead = step + C.stages - 1;
       if (step >= 0) vector_wait<C.stages - 2>(), __syncthreads();
-      if (ahead < steps.count) load(problem, pass, tile, (steps.first + ahead) * P::step_depth, stage(ahead));
+      if (ahead < steps.count)
+        load(problem, pass, tile, problem.first_k(pass, tile, steps.first + ahead), stage(ahead));
       vector_commit();
-      if (step >= 0) add_stage<P>(sums, stage(step));
+      if (step < 0) continue;
+      if constexpr (P::form.summing == Summing::Plain) {
+        add_stage<P>(sums, stage(step));
+      } else {
+        const Promotion<C, Problem, P> promotion(problem, pass, tile, 16 * warp(), steps.first + step);
+        Sums<P> of_step = {};
+        add_stage<P>(of_step, stage(step));
+        promotion.add(sums, of_step);
+      }
     }
     HeldBias<C, P> bias;
     bias.load(problem, pass, tile, 16 * warp());
@@ -115,13 +130,14 @@ class MmaGemm {
     const auto copy = [&](SharedAddress to, const auto& address_of, bool is_k_major, const Element& at,
                           int extent) {
       constexpr int size = sizeof(typename P::Type);
-      const bool exists = at.index < extent && at.k < pass.depth;
-      const int remaining = is_k_major ? pass.depth - at.k : extent - at.index;
+      const int depth = problem.end_of_k(pass, tile);
+      const bool exists = at.index < extent && at.k < depth && !problem.is_after_groups(tile);
+      const int remaining = is_k_major ? depth - at.k : extent - at.index;
       vector_load_async(to, address_of(at), exists ? min(remaining, 16 / size) * size : 0);
     };
     Left<P>(target).fill([&](SharedAddress to, int row, int k) {
-      copy(to, pass.left, P::form.left_is_k_major, {tile.batch, 0, tile.row * C.rows + row, first_k + k},
-           problem.extents.rows);
+      copy(to, pass.left, P::form.left_is_k_major,
+           {tile.batch, 0, problem.first_row(tile) + row, first_k + k}, problem.extents.rows);
     });
     Right<P>(target + C.rows * 128).fill([&](SharedAddress to, u32 column, int k) {
       constexpr int width = Problem::part_columns;
@@ -132,7 +148,15 @@ class MmaGemm {
   }
 
   template <class P>
-  __device__ __forceinline__ static void add_stage(Sums& sums, SharedAddress source) {
+  __device__ __forceinline__ static void add_product(typename P::Sum* sums, const u32* a, const u32* b) {
+    if constexpr (is_float8<typename P::Type>)
+      float8_mma<typename P::Type, typename P::RightType>(sums, a, b);
+    else
+      mma<typename P::Type>(sums, a, b);
+  }
+
+  template <class P>
+  __device__ __forceinline__ static void add_stage(Sums<P>& sums, SharedAddress source) {
 #pragma unroll
     for (int k = 0; k < P::step_depth; k += P::step_depth / 4) {
       u32 a[C.slabs()][4], b[4];
@@ -144,8 +168,8 @@ class MmaGemm {
         Right<P>(source + C.rows * 128).template load<false>(b, column, k);
 #pragma unroll
         for (int slab = 0; slab < C.slabs(); ++slab) {
-          mma<typename P::Type>(sums[slab] + column / 2, a[slab], b);
-          mma<typename P::Type>(sums[slab] + column / 2 + 4, a[slab], b + 2);
+          add_product<P>(sums[slab] + column / 2, a[slab], b);
+          add_product<P>(sums[slab] + column / 2 + 4, a[slab], b + 2);
         }
       }
     }

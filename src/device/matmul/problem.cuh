@@ -3,6 +3,9 @@
 // A problem is a batch of M x N results, cut into tiles. A tile takes one pass over K, or two if its epilogue
 // uses products of different left operands, as LoRA's does. Products that share their left operand, as those
 // of a gate do, share a pass: each has an equal part of the tile's columns.
+//
+// A grouped product is the same with another order of tiles. Its groups, whose ends lie in device memory, cut
+// either the rows, and then each has its own right operand, or K, and then each has its own result.
 #pragma once
 
 #include "warp.cuh"
@@ -33,24 +36,46 @@ struct Config {
 
 enum class Bias { None, OfColumns, OfRows };
 
+enum class Summing {
+  Plain,
+  Promoted,        // See promotion.cuh.
+  ScaledByPart,    // The same with scales, one of the right operand for each part of a tile,
+  ScaledByColumn,  // or for each column.
+};
+
 struct Form {
   bool left_is_k_major, right_is_k_major;
   int box_columns;  // Of the right operand, that one TMA load moves.
   bool is_rounded;  // To the operands' type, once the bias is added. Otherwise sums stay float32.
   Bias bias;
+  Summing summing = Summing::Plain;
 };
 
 // An element of an operand. `index` is its row in the left one, and its column in the right one or in a bias.
+// Of a scale, `k` counts steps. Where groups cut the rows, `batch` is the group.
 struct Element {
   int batch, part, index, k;
 };
 
 struct Nothing {};
 
-// `left`, `right` and `bias` are functions of an Element, whose results depend on the skeleton.
-template <class T, Form F, class Left, class Right, class BiasOf>
+template <class Left, class Right>
+struct Scales {
+  Left left;
+  Right right;
+};
+
+template <class Left, class Right>
+__device__ __forceinline__ Scales<Left, Right> scales(Left left, Right right) {
+  return {left, right};
+}
+
+// `left`, `right`, `bias` and the scales are functions of an Element, whose results depend on the skeleton.
+template <class T, class RightT, Form F, class Left, class Right, class BiasOf, class ScalesOf>
 struct Pass {
   using Type = T;
+  using RightType = RightT;  // Another only for FP8.
+  using Sum = Choose<same<T, i8>, int, float>;
   static constexpr Form form = F;
   static constexpr int step_depth = 128 / sizeof(T);
 
@@ -58,11 +83,36 @@ struct Pass {
   Left left;
   Right right;
   BiasOf bias;
+  ScalesOf scales;
 };
 
-template <class T, Form F, class Left, class Right, class BiasOf = Nothing>
-__device__ __forceinline__ auto pass(int depth, Left left, Right right, BiasOf bias = {}) {
-  return Pass<T, F, Left, Right, BiasOf>{depth, left, right, bias};
+template <class T, class RightT, Form F, class Left, class Right, class BiasOf = Nothing,
+          class ScalesOf = Nothing>
+__device__ __forceinline__ auto pass(int depth, Left left, Right right, BiasOf bias = {},
+                                     ScalesOf scales = {}) {
+  return Pass<T, RightT, F, Left, Right, BiasOf, ScalesOf>{depth, left, right, bias, scales};
+}
+
+enum class Cut { Nowhere, Rows, Depth };
+
+template <Cut Where, class End = Nothing>
+struct Groups {
+  static constexpr Cut cut = Where;
+  int count;
+  End end_of;
+
+  // Whatever the tensor holds, a group lies within [begin, extent]. All lanes call it.
+  __device__ __forceinline__ int end(int group, int begin, int extent) const {
+    const int stated = uniform(group < 0 ? 0 : group < count ? end_of(group) : extent);
+    return stated < begin ? begin : stated < extent ? stated : extent;
+  }
+};
+
+using Ungrouped = Groups<Cut::Nowhere>;
+
+template <Cut Where, class End>
+__device__ __forceinline__ Groups<Where, End> groups(int count, End end_of) {
+  return {count, end_of};
 }
 
 struct Extents {
@@ -75,6 +125,7 @@ struct Extents {
 // Row and column count tiles.
 struct Tile {
   int batch, split, row, column;
+  int begin, end;  // Of its group, if there are any.
 };
 
 // The steps along K of one pass over one tile.
@@ -86,6 +137,7 @@ struct Steps {
 struct Piece {
   int batch, split, row, column;
   const u8* staging;  // Holds this piece of each product.
+  int begin, end;     // Of its group of rows, from whose beginning `row` then counts.
 };
 
 // The operands that `fetch` has loaded.
@@ -98,59 +150,102 @@ struct Fetched<First, Rest...> {
 };
 
 // `fetch(piece)` starts the loads that a piece needs, and `apply(piece, fetched)` computes and stores it.
-template <Config C, int Parts, int PieceColumns, class Fetch, class Apply, class First, class Second>
+template <Config C, int Parts, int PieceColumns, class Grouping, class Fetch, class Apply, class First,
+          class Second>
 struct Problem {
   using FirstPass = First;
   using SecondPass = Second;
   static constexpr bool has_second_pass = !same<Second, Nothing>;
   static constexpr int parts = Parts, part_columns = C.columns / Parts, piece_columns = PieceColumns;
+  static constexpr Cut cut = Grouping::cut;
 
   Extents extents;
+  Grouping groups;
   Fetch fetch;
   Apply apply;
   First first;
   Second second;
 
-  __device__ __forceinline__ u32 down() const { return ceil_div(extents.rows, C.rows * C.cluster); }
-  __device__ __forceinline__ u32 across() const { return ceil_div(extents.columns, part_columns); }
-
-  // The clusters take these in turn.
-  __device__ __forceinline__ u32 units() const {
-    return extents.batches * extents.splits * down() * across();
+  __device__ __forceinline__ int first_row(const Tile& tile) const {
+    return tile.row * C.rows + (cut == Cut::Rows ? tile.begin : 0);
   }
 
-  // This block's tile of a unit. It may lie below the last row.
-  __device__ __forceinline__ Tile tile(u32 unit) const {
-    const u32 sheet = unit / (down() * across()), in_sheet = unit % (down() * across());
-    const u32 band = in_sheet / (extents.band * across()), in_band = in_sheet % (extents.band * across());
-    const u32 height = min(extents.band, down() - band * extents.band);
-    return {int(sheet / extents.splits), int(sheet % extents.splits),
-            int((band * extents.band + in_band % height) * C.cluster + blockIdx.x % C.cluster),
-            int(in_band / height)};
+  // Rows after the last group have no right operand, and are multiplied by one step of zeros.
+  __device__ __forceinline__ bool is_after_groups(const Tile& tile) const {
+    return cut == Cut::Rows && tile.batch == groups.count;
   }
 
   template <class P>
   __device__ __forceinline__ Steps steps(const P& pass, const Tile& tile) const {
-    const u32 all = ceil_div(pass.depth, P::step_depth);
+    if (cut == Cut::Depth) return {0, max(ceil_div(tile.end - tile.begin, P::step_depth), 1)};
+    const u32 all = is_after_groups(tile) ? 1 : ceil_div(pass.depth, P::step_depth);
     const u32 first = all * tile.split / extents.splits;
     return {int(first), int(all * (tile.split + 1) / extents.splits - first)};
+  }
+
+  template <class P>
+  __device__ __forceinline__ int first_k(const P&, const Tile& tile, int step) const {
+    return step * P::step_depth + (cut == Cut::Depth ? tile.begin : 0);
+  }
+
+  template <class P>
+  __device__ __forceinline__ int end_of_k(const P& pass, const Tile& tile) const {
+    return cut == Cut::Depth ? tile.end : pass.depth;
   }
 
   // Visits this block's tiles. `unit` is left at its first of the next problem, which goes on in the same
   // wave.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(u32& unit, Visit visit) const {
+    if constexpr (cut == Cut::Rows) {
 #pragma unroll 1
-    for (; unit < units(); unit += gridDim.x / C.cluster) visit(tile(unit));
-    unit -= units();
+      for (int group = 0, begin = 0; group <= groups.count; ++group) {
+        const int end = groups.end(group, begin, extents.rows);
+        walk(unit, end - begin,
+             [&](const Tile& tile) { visit(Tile{group, 0, tile.row, tile.column, begin, end}); });
+        begin = end;
+      }
+    } else {
+      walk(unit, extents.rows, [&](Tile tile) {
+        if constexpr (cut == Cut::Depth) {
+          tile.begin = groups.end(tile.batch - 1, 0, first.depth);
+          tile.end = groups.end(tile.batch, tile.begin, first.depth);
+        }
+        visit(tile);
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ u32 across() const { return ceil_div(extents.columns, part_columns); }
+
+  // This block's tile of a unit. It may lie below the last row.
+  __device__ __forceinline__ Tile tile(u32 unit, u32 down) const {
+    const u32 sheet = unit / (down * across()), in_sheet = unit % (down * across());
+    const u32 band = in_sheet / (extents.band * across()), in_band = in_sheet % (extents.band * across());
+    const u32 height = min(extents.band, down - band * extents.band);
+    return {int(sheet / extents.splits), int(sheet % extents.splits),
+            int((band * extents.band + in_band % height) * C.cluster + blockIdx.x % C.cluster),
+            int(in_band / height)};
+  }
+
+  // The clusters take the units in turn.
+  template <class Visit>
+  __device__ __forceinline__ void walk(u32& unit, int rows, Visit visit) const {
+    const u32 down = ceil_div(rows, C.rows * C.cluster),
+              units = extents.batches * extents.splits * down * across();
+#pragma unroll 1
+    for (; unit < units; unit += gridDim.x / C.cluster) visit(tile(unit, down));
+    unit -= units;
   }
 };
 
-template <Config C, int Parts, int PieceColumns, class Fetch, class Apply, class First,
+template <Config C, int Parts, int PieceColumns, class Grouping, class Fetch, class Apply, class First,
           class Second = Nothing>
-__device__ __forceinline__ auto problem(Extents extents, Fetch fetch, Apply apply, First first,
-                                        Second second = {}) {
-  return Problem<C, Parts, PieceColumns, Fetch, Apply, First, Second>{extents, fetch, apply, first, second};
+__device__ __forceinline__ auto problem(Extents extents, Grouping groups, Fetch fetch, Apply apply,
+                                        First first, Second second = {}) {
+  return Problem<C, Parts, PieceColumns, Grouping, Fetch, Apply, First, Second>{extents, groups, fetch,
+                                                                                apply,   first,  second};
 }
 
 }  // namespace ww::gemm

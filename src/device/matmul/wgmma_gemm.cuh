@@ -4,9 +4,11 @@
 #pragma once
 
 #include "matmul/epilogue.cuh"
+#include "matmul/promotion.cuh"
 #include "shared_memory.cuh"
 #include "tensor_copy.cuh"
 #include "warp_specialisation.cuh"
+#include "wgmma_of_bytes.cuh"
 
 namespace ww::gemm {
 
@@ -68,10 +70,10 @@ class WgmmaGemm {
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
       ring_.fill(C.stage_bytes(), [&](SharedAddress stage, Barrier full) {
-        const int k = step * P::step_depth;
+        const int k = problem.first_k(pass, tile, step);
 #pragma unroll
         for (int row = 0; row < C.rows; row += P::form.left_is_k_major ? C.rows : 64)
-          pass.left(Box<1>{{tile.batch, 0, tile.row * C.rows + row, k}, stage + row * 128, full});
+          pass.left(Box<1>{{tile.batch, 0, problem.first_row(tile) + row, k}, stage + row * 128, full});
         load_right<Problem::part_columns>(pass, tile, k, stage + C.rows * 128, full);
       });
     }
@@ -107,23 +109,43 @@ class WgmmaGemm {
     const auto multiply = [&]<class P>(const P& pass, Held<C, P>& held, const Tile& tile, auto between,
                                        auto after) {
       HeldBias<C, P> bias;
-      float sums[C.slabs()][C.columns / 2];
-      Barrier in_use = start_step<P>(sums, group_row, false);
-      bias.load(problem, pass, tile, first_row);
-      const int steps = problem.steps(pass, tile).count;
-#pragma unroll 1
-      for (int step = 1; step < steps; ++step) {
-        between(step);
-        const Barrier next = start_step<P>(sums, group_row, true);
-        wgmma_wait<1>();
-        Stages::release(in_use);
-        in_use = next;
-      }
-      after();
-      wgmma_wait<0>();
+      typename P::Sum sums[C.slabs()][C.columns / 2];
+      const Steps steps = problem.steps(pass, tile);
+      const auto start = [&](auto& target, int step, bool add) {
+        if constexpr (Problem::cut == Cut::Depth)
+          clear_from(tile.end - problem.first_k(pass, tile, step), group);
+        return start_step<P>(target, group_row, add);
+      };
+      const auto finish = [&](auto& target, Barrier in_use) {
+        wgmma_wait<0>();
 #pragma unroll
-      for (auto& slab : sums) pin(slab);
-      Stages::release(in_use);
+        for (auto& slab : target) pin(slab);
+        Stages::release(in_use);
+      };
+      if constexpr (P::form.summing == Summing::Plain) {
+        Barrier in_use = start(sums, 0, false);
+        bias.load(problem, pass, tile, first_row);
+#pragma unroll 1
+        for (int step = 1; step < steps.count; ++step) {
+          between(step);
+          const Barrier next = start(sums, step, true);
+          wgmma_wait<1>();
+          Stages::release(in_use);
+          in_use = next;
+        }
+        after();
+        finish(sums, in_use);
+      } else {  // While one warpgroup adds, the tensor cores serve the other.
+        memset(sums, 0, sizeof sums);
+#pragma unroll 1
+        for (int step = 0; step < steps.count; ++step) {
+          const Promotion<C, Problem, P> promotion(problem, pass, tile, first_row, steps.first + step);
+          float of_step[C.slabs()][C.columns / 2];
+          finish(of_step, start(of_step, step, false));
+          promotion.add(sums, of_step);
+        }
+        after();
+      }
       held.take(sums, bias);
     };
     const auto deferred_piece = [&](int step) {
@@ -164,10 +186,24 @@ class WgmmaGemm {
     return false;
   }
 
+  // Zeroes the next stage from this element of K on: TMA has loaded the start of the next group there.
+  // Neither operand is K-major, so a stage is panels of 64 lines of K.
+  __device__ __forceinline__ void clear_from(int first_k, int group) const {
+    if (first_k >= 64) return;
+    constexpr int threads = 128 * C.groups_on_tile();
+    ring_.wait();
+#pragma unroll 1
+    for (u32 vector = threadIdx.x % threads; vector < C.stage_bytes() / 16; vector += threads) {
+      if (int(vector / 8 % 64) >= first_k) store_shared(ring_.buffer() + 16 * vector, 0, 0, 0, 0);
+    }
+    proxy_fence();
+    asm volatile("bar.sync %0, %1;" ::"r"(takes_turns ? 1 + group : 1), "n"(threads) : "memory");
+  }
+
   // Starts the products of the next stage as one group, and returns the barrier that releases that stage.
   template <class P>
-  __device__ __forceinline__ Barrier start_step(float (&sums)[C.slabs()][C.columns / 2], int group_row,
-                                                bool add) {
+  __device__ __forceinline__ Barrier start_step(typename P::Sum (&sums)[C.slabs()][C.columns / 2],
+                                                int group_row, bool add) {
     constexpr Major left = P::form.left_is_k_major ? Major::K : Major::MN;
     constexpr Major right = P::form.right_is_k_major ? Major::K : Major::MN;
     const u32 chunks = ring_.offset() / 16;
@@ -183,9 +219,14 @@ class WgmmaGemm {
     for (int k = 0; k < 64; k += 16) {
 #pragma unroll
       for (int slab = 0; slab < C.slabs(); ++slab) {
-        wgmma<typename P::Type, left, right>(sums[slab],
-                                             left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
-                                             right == Major::K ? b.from(0, k) : b.from(k, 0), add || k > 0);
+        if constexpr (is_narrow<typename P::Type>) {
+          wgmma<typename P::Type, left, right>(sums[slab],
+                                               left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
+                                               right == Major::K ? b.from(0, k) : b.from(k, 0), add || k > 0);
+        } else {
+          WgmmaOfBytes<C.columns>::template start<typename P::Type, typename P::RightType>(
+              sums[slab], a.from(64 * slab, k).bits(), b.from(0, k).bits(), add || k > 0);
+        }
       }
     }
     wgmma_commit();

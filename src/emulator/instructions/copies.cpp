@@ -97,12 +97,20 @@ u32 load_bytes(Warp& warp, int lane, Space space, const Copy& copy, BarrierUse& 
   return copy.bytes;
 }
 
+u32 rounded_to_tf32(u32 bits) {
+  constexpr u32 exponent = 0x7f800000, dropped = 0x1fff;
+  return (bits & exponent) == exponent ? bits : (bits + dropped / 2 + (bits >> 13 & 1)) & ~dropped;
+}
+
 u32 load_box(Warp& warp, int lane, const Copy& copy, BarrierUse& barrier) {
-  const std::vector<BoxPiece> pieces = pieces_of_box(layout_of(warp, lane, copy), copy.corner, copy.shared);
+  const TensorLayout layout = layout_of(warp, lane, copy);
+  const std::vector<BoxPiece> pieces = pieces_of_box(layout, copy.corner, copy.shared);
   const Stamp read = barrier.copy_stamp(bulk_read), write = barrier.copy_stamp(bulk_write);
   for (const BoxPiece& piece : pieces) {
-    std::byte bytes[vector_bytes] = {};
-    read_memory(warp, read, Space::Global, piece.global, {bytes, piece.bytes_in_range});
+    std::array<u32, 4> words = {};
+    const auto bytes = std::as_writable_bytes(std::span(words));
+    read_memory(warp, read, Space::Global, piece.global, bytes.first(piece.bytes_in_range));
+    if (layout.rounds_to_tf32) std::ranges::transform(words, words.begin(), rounded_to_tf32);
     write_memory(warp, write, Space::Cluster, piece.shared, bytes);
   }
   return static_cast<u32>(pieces.size() * vector_bytes);

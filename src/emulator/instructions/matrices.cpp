@@ -184,24 +184,39 @@ u32 add_float8_products(u32 sum, u32 a, u32 b) {
   return to_word(canonical(total));
 }
 
-// With the operands of run_mma. Four lanes hold 16 bytes of a row of a, or of a column of b.
-template <u32 (*AddProducts)(u32, u32, u32)>
-void run_mma_by_words(Warp& warp, const Instruction& instruction) {
-  require_whole_warp(warp);
-  const auto operand = [&](u32 index) -> const Lanes<u32>& {
-    return warp.narrow[instruction.operands[index]];
-  };
-  std::array<Lanes<u32>, 4> sums = {operand(4), operand(5), operand(6), operand(7)};
+using AddProducts = u32 (*)(u32 sum, u32 a, u32 b);
+template <std::size_t Count>
+using Registers = std::array<Lanes<u32>, Count>;
+
+// Adds a * b, for a warp's 16 x 8 sums. Four lanes hold 16 bytes of a row of a, or of a column of b.
+template <AddProducts Add>
+void multiply_words(Registers<4>& sums, const Registers<4>& a, const Registers<2>& b) {
   for (u32 i = 0; i < sums.size(); ++i) {
     for (u32 word = 0; word < 8; ++word) {
-      const Lanes<u32>&a = operand(10 + word / 4 * 2 + i / 2), &b = operand(8 + word / 4);
+      const Lanes<u32>&rows = a[word / 4 * 2 + i / 2], &columns = b[word / 4];
       for (u32 lane = 0; lane < warp_size; ++lane) {
         const u32 row = lane / 4, column = lane % 4 * 2 + i % 2;
-        sums[i][lane] = AddProducts(sums[i][lane], a[4 * row + word % 4], b[4 * column + word % 4]);
+        sums[i][lane] = Add(sums[i][lane], rows[4 * row + word % 4], columns[4 * column + word % 4]);
       }
     }
   }
-  for (u32 i = 0; i < sums.size(); ++i) warp.narrow[instruction.operands[i]] = sums[i];
+}
+
+template <std::size_t Count>
+Registers<Count> registers_at(const Warp& warp, const Slot* slots) {
+  Registers<Count> values;
+  for (std::size_t i = 0; i < Count; ++i) values[i] = warp.narrow[slots[i]];
+  return values;
+}
+
+// With the operands of run_mma.
+template <AddProducts Add>
+void run_mma_by_words(Warp& warp, const Instruction& instruction) {
+  require_whole_warp(warp);
+  const std::span<const Slot> slots = instruction.operands;
+  Registers<4> sums = registers_at<4>(warp, &slots[4]);
+  multiply_words<Add>(sums, registers_at<4>(warp, &slots[10]), registers_at<2>(warp, &slots[8]));
+  for (u32 i = 0; i < sums.size(); ++i) warp.narrow[slots[i]] = sums[i];
 }
 
 Type take_matrix_types(Decoder& decoder) {
@@ -225,16 +240,17 @@ int take_float8_format(Decoder& decoder) {
   return fields == "4m3" ? 0 : 1;
 }
 
+bool takes_all(Decoder& decoder, std::initializer_list<std::string_view> modifiers) {
+  return std::ranges::all_of(modifiers, [&](std::string_view modifier) { return decoder.take(modifier); });
+}
+
 // Its `mode` is the number of registers of b.
 Instruction take_product(Decoder& decoder) {
-  const auto takes_all = [&](std::initializer_list<std::string_view> modifiers) {
-    return std::ranges::all_of(modifiers, [&](std::string_view modifier) { return decoder.take(modifier); });
-  };
-  if (takes_all({"tf32", "tf32", "m16n8k8", "f32", "f32"}))
+  if (takes_all(decoder, {"tf32", "tf32", "m16n8k8", "f32", "f32"}))
     return {.run = run_mma_by_words<add_tf32_product>, .mode = 2};
-  if (takes_all({"s8", "s8", "m16n8k32", "s32", "s32"}))
+  if (takes_all(decoder, {"s8", "s8", "m16n8k32", "s32", "s32"}))
     return {.run = run_mma_by_words<add_int8_products>, .mode = 2};
-  if (takes_all({"m16n8k32", "f32", "f32"})) {
+  if (takes_all(decoder, {"m16n8k32", "f32", "f32"})) {
     static constexpr decltype(Instruction::run) handlers[2][2] = {
         {run_mma_by_words<add_float8_products<0, 0>>, run_mma_by_words<add_float8_products<0, 1>>},
         {run_mma_by_words<add_float8_products<1, 0>>, run_mma_by_words<add_float8_products<1, 1>>}};
@@ -316,11 +332,15 @@ LeftOperand left_from_memory(Warp& warp, const Instruction& instruction) {
   return left;
 }
 
-// Its operands are d, whether to add to it, b and a. `immediate` is the number of registers of d.
-void run_wgmma(Warp& warp, const Instruction& instruction) {
+void require_whole_group(const Warp& warp) {
   require_whole_warp(warp);
   if (round_up(warp.index + 1, warps_per_group) > warp.launch->warps_per_block)
     warp.fault(0, "wgmma needs four warps");
+}
+
+// Its operands are d, whether to add to it, b and a. `immediate` is the number of registers of d.
+void run_wgmma(Warp& warp, const Instruction& instruction) {
+  require_whole_group(warp);
   const std::span<const Slot> slots = instruction.operands, rest = slots.subspan(instruction.immediate);
   const bool adds = warp.uniform(rest[0]) != 0;
   const LeftOperand left = rest.size() == 3 ? left_from_memory(warp, instruction)
@@ -334,23 +354,63 @@ void run_wgmma(Warp& warp, const Instruction& instruction) {
   }
 }
 
+// With the operands of run_wgmma, both of which are K-major in shared memory.
+template <AddProducts Add>
+void run_wgmma_by_words(Warp& warp, const Instruction& instruction) {
+  require_whole_group(warp);
+  const std::span<const Slot> slots = instruction.operands, rest = slots.subspan(instruction.immediate);
+  const bool adds = warp.uniform(rest[0]) != 0;
+  const SharedOperand right(warp, rest[1], false), left(warp, rest[2], false);
+  Registers<4> a;
+  for (u32 i = 0; i < a.size(); ++i)
+    a[i] = scatter(left.read(warp.index % warps_per_group * 2 + i % 2, i / 2, true));
+  for (u32 block = 0; block < instruction.immediate / 4; ++block) {
+    const Slot* own = &slots[std::size_t{4} * block];
+    Registers<4> sums = adds ? registers_at<4>(warp, own) : Registers<4>{};
+    multiply_words<Add>(sums, a, {scatter(right.read(block, 0, true)), scatter(right.read(block, 1, true))});
+    for (u32 i = 0; i < sums.size(); ++i) warp.narrow[own[i]] = sums[i];
+  }
+}
+
+// Null if the shape is for 16-bit floats.
+decltype(Instruction::run) take_types_of_words(Decoder& decoder, std::string_view shape) {
+  if (shape.ends_with("k16")) return nullptr;
+  if (shape.ends_with("k8") && takes_all(decoder, {"f32", "tf32", "tf32"}))
+    return run_wgmma_by_words<add_tf32_product>;
+  if (shape.ends_with("k32") && takes_all(decoder, {"s32", "s8", "s8"}))
+    return run_wgmma_by_words<add_int8_products>;
+  if (!shape.ends_with("k32") || !decoder.take("f32")) decoder.reject_form();
+  static constexpr decltype(Instruction::run) handlers[2][2] = {
+      {run_wgmma_by_words<add_float8_products<0, 0>>, run_wgmma_by_words<add_float8_products<0, 1>>},
+      {run_wgmma_by_words<add_float8_products<1, 0>>, run_wgmma_by_words<add_float8_products<1, 1>>}};
+  const int left = take_float8_format(decoder), right = take_float8_format(decoder);
+  return handlers[left][right];
+}
+
 void decode_product(Decoder& decoder) {
   const std::string_view shape = decoder.take_prefixed("m64n").value_or("");
   u32 columns = 0;
   std::from_chars(shape.data(), shape.data() + shape.size(), columns);
-  Instruction product{.run = run_wgmma, .type = take_matrix_types(decoder), .immediate = columns / 2};
-  if (!shape.ends_with("k16") || columns % side != 0 || columns > max_columns) decoder.reject_form();
+  if (columns % side != 0 || columns > max_columns) decoder.reject_form();
+  Instruction product{.run = take_types_of_words(decoder, shape), .immediate = columns / 2};
   add_sources(decoder, product, 0, columns / 2);
   for (const syntax::Operand& sum : decoder.elements(0)) decoder.destination(sum, b32);  // Written in place.
   product.operands.push_back(decoder.source(3, pred));
   product.operands.push_back(decoder.source(2, b64));
-  if (decoder.operand(1).kind == syntax::Operand::List) {
+  const bool left_is_in_registers = decoder.operand(1).kind == syntax::Operand::List;
+  if (left_is_in_registers) {
     add_sources(decoder, product, 1, 4);
   } else {
     product.operands.push_back(decoder.source(1, b64));
-    if (decoder.literal(6) != 0) product.mode |= LeftTransposed;
   }
-  if (decoder.literal(4) != decoder.literal(5)) product.mode |= Negated;
+  const bool is_negated = decoder.operand_count() > 4 && decoder.literal(4) != decoder.literal(5);
+  if (product.run != nullptr) {
+    if (left_is_in_registers || is_negated) decoder.reject_form();
+    return decoder.emit(std::move(product));
+  }
+  product.run = run_wgmma, product.type = take_matrix_types(decoder);
+  if (is_negated) product.mode |= Negated;
+  if (!left_is_in_registers && decoder.literal(6) != 0) product.mode |= LeftTransposed;
   if (decoder.literal(decoder.operand_count() - 1) != 0) product.mode |= RightTransposed;
   decoder.emit(std::move(product));
 }

@@ -148,19 +148,30 @@ double access_bytes(const Segment& segment, Facts& facts) {
   return total;
 }
 
+// Groups count as a batch of equal products.
 Sizes sizes_of(const Geometry& geometry, const term::Matmul& product, Facts& facts) {
   const auto size = [&](const Side& side) {
     double count = 1;
     for (const Expr& extent : side.extents) count *= modelled(extent, facts);
     return count;
   };
-  return {size(geometry.batch), size(geometry.rows), size(geometry.columns), modelled(product.depth, facts),
-          size_of(product.factor_dtype)};
+  Sizes sizes{size(geometry.batch), size(geometry.rows), size(geometry.columns),
+              modelled(product.depth, facts), size_of(product.factor_dtype)};
+  if (product.groups && product.groups->cuts_depth) {
+    sizes.depth /= sizes.batches;
+  } else if (product.groups) {
+    sizes.batches = std::min(modelled(product.groups->count, facts), sizes.rows);
+    sizes.rows /= sizes.batches;
+  }
+  return sizes;
 }
 
 double modelled_units(const Work& work, const Tiling& tiling, Facts& facts) {
   const Sizes sizes = sizes_of(work.geometry, work.leader(work.passes.front()), facts);
-  return sizes.batches * tiling.splits * std::ceil(sizes.rows / (tiling.rows * tiling.cluster)) *
+  const double down = sizes.rows / (tiling.rows * tiling.cluster);
+  // A group's last tile is half empty, on average.
+  return sizes.batches * tiling.splits *
+         (work.has_groups_of_rows() ? std::max(down + 0.5, 1.0) : std::ceil(down)) *
          std::ceil(sizes.columns * work.parts() / tiling.columns);
 }
 

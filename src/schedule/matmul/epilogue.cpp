@@ -74,6 +74,9 @@ class EpilogueWriter {
     batch.set_point(coordinate("batch", batch.extent()), outer_);
     if (split_axis) outer_[*split_axis] = coordinate("split", tiling_.splits);
     piece_row_ = coordinate("row", ceil_div(rows.extent(), cluster_rows) * (cluster_rows / piece_rows));
+    if (work_.has_groups_of_rows())
+      group_begin_ = coordinate("begin", rows.extent() + 1),
+      group_end_ = coordinate("end", rows.extent() + 1);
     piece_column_ =
         coordinate("column", ceil_div(columns.extent(), tiling_.columns / work_.parts()) * pieces_across_);
     const Expr thread = b_.thread_index() % warp_size;
@@ -83,6 +86,7 @@ class EpilogueWriter {
     vector_ = piece_column_ * vectors_across_ + thread_column_;
   }
 
+  Expr first_row() const { return group_begin_ + piece_row_ * piece_rows; }
   Expr row_step() const { return steps_go_across_ ? 0 : step_; }
   Expr row_in_piece() const { return row_step() * (warp_size / threads_across_) + thread_row_; }
   Expr vectors_skipped() const { return steps_go_across_ ? step_ * threads_across_ : 0; }
@@ -95,8 +99,8 @@ class EpilogueWriter {
 
   Place place_at(const Expr& row, const Expr& first_column, const Expr& lane) {
     const auto& [batch, rows, columns, split_axis] = work_.geometry;
-    Place place{outer_, lane,
-                exists(rows, row, piece_rows) * exists(columns, first_column, tiling_.piece_columns)};
+    const Expr has_row = work_.has_groups_of_rows() ? less(row, group_end_) : exists(rows, row, piece_rows);
+    Place place{outer_, lane, has_row * exists(columns, first_column, tiling_.piece_columns)};
     rows.set_point(row, place.coordinates);
     columns.set_point(first_column + lane, place.coordinates);
     if (lane != 0 && !emitter_.facts.is_multiple(columns.extent(), work_.width)) {
@@ -107,8 +111,7 @@ class EpilogueWriter {
   }
 
   Place own_place() {
-    return place_at(piece_row_ * piece_rows + row_in_piece(), (vector_ + vectors_skipped()) * work_.width,
-                    emitter_.lane);
+    return place_at(first_row() + row_in_piece(), (vector_ + vectors_skipped()) * work_.width, emitter_.lane);
   }
 
   bool is_vector_load(Evaluator& evaluator, TermId id, const Place& place) const {
@@ -235,7 +238,7 @@ class EpilogueWriter {
         const Value combine = steps_go_across_ ? b_.function(combine_apart, piece_rows)
                                                : b_.function(combine_lanes, threads_across_);
         b_.evaluate(combine({state_at(row_step())}));
-        store_partials(row_step(), place_at(piece_row_ * piece_rows + row_in_piece(), first_column, 0),
+        store_partials(row_step(), place_at(first_row() + row_in_piece(), first_column, 0),
                        at_most(thread_column_, 0));
       });
     });
@@ -244,7 +247,7 @@ class EpilogueWriter {
   void store_partial_columns() {
     b_.unroll(emitter_.lane,
               [&] { b_.evaluate(b_.function(combine_apart, threads_across_)({state_at(emitter_.lane)})); });
-    store_partials(emitter_.lane, place_at(piece_row_ * piece_rows, vector_ * work_.width, emitter_.lane),
+    store_partials(emitter_.lane, place_at(first_row(), vector_ * work_.width, emitter_.lane),
                    at_most(thread_row_, 0));
   }
 
@@ -265,6 +268,7 @@ class EpilogueWriter {
   // Of the function that is being written.
   std::vector<Expr> outer_;
   Expr piece_row_, piece_column_, thread_row_, thread_column_, vector_;
+  Expr group_begin_, group_end_;
 };
 
 }  // namespace

@@ -10,6 +10,10 @@ namespace {
 
 constexpr int warp_rows = 16;
 
+DType sum_dtype(const term::Matmul& product) {
+  return product.factor_dtype == DType::Int8 ? DType::Int32 : DType::Float32;
+}
+
 // The sum of exp(x - peak) over all tiles, from each one's own peak and sum. An infinite peak counts as the
 // largest number, as it does in device/reducers.cuh.
 TermId rescaled_sum(SegmentBuilder& builder, const term::Combine& joining, TermId peaks, TermId sums,
@@ -57,9 +61,10 @@ Expr workspace_elements(const Geometry& geometry) {
   return geometry.batch.extent() * geometry.rows.extent() * padded(geometry.columns.extent());
 }
 
-TermId add_sum(SegmentBuilder& builder, const term::Matmul& product) {
-  const auto& [left, right, depth, factor_dtype, allows_tf32, bias] = product;
-  return builder.add(term::Matmul{left, right, depth, factor_dtype, allows_tf32, {}}, DType::Float32);
+TermId add_sum(SegmentBuilder& builder, term::Matmul product) {
+  product.bias.reset();
+  const DType dtype = sum_dtype(product);
+  return builder.add(std::move(product), dtype);
 }
 
 Segment with_sums(const Segment& segment, const SumOf& sum) {
@@ -86,13 +91,14 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
   const std::vector<Expr> point = coordinates(extents);
   const Expr elements = workspace_elements(work.geometry), offset = offset_in_workspace(work.geometry, point);
 
+  const DType dtype = sum_dtype(work.leader(work.passes.front()));
   SegmentBuilder gemm(extents);
   std::map<TermId, BufferId> workspaces;
   Cut cut{work, {}};
   for (TermId& id : cut.gemm.passes.front().products) {
-    const BufferId workspace = workspaces[id] = add_workspace(buffers, DType::Float32, splits * elements);
+    const BufferId workspace = workspaces[id] = add_workspace(buffers, dtype, splits * elements);
     id = add_sum(gemm, product_at(segment, id));
-    gemm.add({workspace, DType::Float32, point.back() * elements + offset, id, gemm.segment().all()});
+    gemm.add({workspace, dtype, point.back() * elements + offset, id, gemm.segment().all()});
   }
   cut.gemm.segment = std::move(gemm).finish();
   cut.gemm.geometry.split_axis = cut.gemm.segment.all().last();
@@ -101,11 +107,11 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
 
   const auto add_up = [&](SegmentBuilder& builder, TermId id) {
     const auto part = [&](int split) {
-      return builder.add(term::Load{workspaces.at(id), split * elements + offset}, DType::Float32);
+      return builder.add(term::Load{workspaces.at(id), split * elements + offset}, dtype);
     };
     TermId sum = part(0);
     for (int split = 1; split < splits; ++split)
-      sum = builder.add(term::Elementwise{ScalarOp::Add}, DType::Float32, {sum, part(split)});
+      sum = builder.add(term::Elementwise{ScalarOp::Add}, dtype, {sum, part(split)});
     return sum;
   };
   cut.follow_up = normalize(with_sums(segment, add_up), facts);

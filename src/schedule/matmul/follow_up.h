@@ -25,7 +25,7 @@ Expr offset_in_workspace(const Geometry& geometry, const std::vector<Expr>& poin
 Expr workspace_elements(const Geometry& geometry);
 
 // The product as float32, without its bias.
-TermId add_sum(SegmentBuilder& builder, const term::Matmul& product);
+TermId add_sum(SegmentBuilder& builder, term::Matmul product);
 
 // The segment with each product made from `sum(builder, product)`. Unless that has the product's dtype, it is
 // float32 and still lacks the bias.

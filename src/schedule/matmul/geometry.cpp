@@ -5,8 +5,6 @@
 namespace warpweld::matmul {
 namespace {
 
-constexpr int pitch_unit = 8;
-
 Expr stride_along(const Expr& offset, int axis) { return stride_of(offset, Role::Axis, axis).value(); }
 
 // In the order of an offset's strides.
@@ -65,13 +63,16 @@ std::vector<Run> runs_of(const Side& side, const Expr& offset) {
   return runs;
 }
 
-Expr padded(const Expr& length) { return ceil_div(length, pitch_unit) * pitch_unit; }
+Expr padded(const Expr& length, DType dtype) {
+  const int unit = size_of(dtype) == 1 ? 16 : 8;
+  return ceil_div(length, unit) * unit;
+}
 
 std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const Expr& depth,
                                   const Expr& k_stride, Facts& facts) {
   const bool runs_along_k = k_stride == 1 || depth == 1, runs_across_k = stride == 1 || extent == 1;
   // A single line has any pitch that we like.
-  if (runs_along_k && extent == 1) return Storage{true, padded(depth)};
+  if (runs_along_k && extent == 1) return Storage{true, padded(depth, DType::Int8)};
   if (runs_across_k && depth == 1) return Storage{false, padded(extent)};
   if (runs_along_k && facts.at_least(stride, depth)) return Storage{true, stride};
   if (runs_across_k && facts.at_least(k_stride, extent)) return Storage{false, k_stride};

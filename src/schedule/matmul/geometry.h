@@ -46,8 +46,8 @@ std::optional<Storage> storage_of(const Expr& extent, const Expr& stride, const 
 std::optional<Storage> storage_of(const term::Factor& factor, const Side& side, const Expr& depth,
                                   Facts& facts);
 
-// A pitch that starts each line on a 16-byte boundary, whatever its dtype.
-Expr padded(const Expr& length);
+// A pitch that starts each line on a 16-byte boundary. That for 16 bits serves all wider dtypes.
+Expr padded(const Expr& length, DType dtype = DType::Float16);
 
 struct Geometry {
   Side batch, rows, columns;

@@ -12,6 +12,8 @@ constexpr DeviceName wgmma_gemm{"matmul/wgmma_gemm.cuh", "gemm::WgmmaGemm"};
 constexpr DeviceName mma_gemm{"matmul/mma_gemm.cuh", "gemm::MmaGemm"};
 constexpr DeviceName make_problem{"matmul/problem.cuh", "gemm::problem"};
 constexpr DeviceName make_pass{"matmul/problem.cuh", "gemm::pass"};
+constexpr DeviceName make_scales{"matmul/problem.cuh", "gemm::scales"};
+constexpr DeviceName make_groups{"matmul/problem.cuh", "gemm::groups"};
 
 constexpr int panel_rows = 64;  // Of a left factor that is not K-major.
 
@@ -29,8 +31,9 @@ struct Operand {
   std::vector<term::Factor> factors;  // One for each part.
   const Side& side;
   bool is_k_major;
-  int box_extent;  // Along the side.
-  int sharers;     // Blocks that each load a share.
+  int box_extent;                        // Along the side.
+  int sharers;                           // Blocks that each load a share.
+  const term::Groups* groups = nullptr;  // If each has a matrix of its own here.
 };
 
 class ProblemWriter {
@@ -47,7 +50,7 @@ class ProblemWriter {
     std::vector<Value> passes;
     for (const Pass& pass : work_.passes) passes.push_back(write(pass));
     const EmittedEpilogue epilogue = emit_epilogue(emitter_, work_, tiling_);
-    std::vector<Value> arguments = {extents, epilogue.fetch, epilogue.apply};
+    std::vector<Value> arguments = {extents, groups(), epilogue.fetch, epilogue.apply};
     arguments.insert(arguments.end(), passes.begin(), passes.end());
     return b_.constant(
         "problem", "auto",
@@ -56,6 +59,22 @@ class ProblemWriter {
 
  private:
   Value count(const Expr& e) { return b_.integer(e, DType::Int32); }
+
+  Expr as_index(const Value& number, const std::optional<Expr>& last = {}) {
+    return b_.as_index(word(b_.index_type())({number}), 0, last);
+  }
+
+  Value groups() {
+    if (!work_.groups()) return word("gemm::Ungrouped{}");
+    const term::Groups& groups = work_.groups().value();
+    const term::Factor& ends = groups.ends;
+    const Value end_of = b_.lambda("end_of", {{"int", "group"}}, [&] {
+      const Expr first = at_start_of(axes_in(ends.offset), ends.offset);
+      return emitter_.pointer(ends.buffer)[b_.integer(first + as_index(word("group")) * ends.stride)];
+    });
+    return b_.function(make_groups, groups.cuts_depth ? "gemm::Cut::Depth"
+                                                      : "gemm::Cut::Rows")({count(groups.count), end_of});
+  }
 
   Value write(const Pass& pass) {
     const term::Matmul& leader = work_.leader(pass);
@@ -68,7 +87,8 @@ class ProblemWriter {
                   work_.geometry.columns,
                   pass.right_is_k_major,
                   box_columns(work_, pass, tiling_),
-                  tiling_.cluster};
+                  tiling_.cluster,
+                  work_.has_groups_of_rows() ? &leader.groups.value() : nullptr};
     for (const TermId id : pass.products) right.factors.push_back(product_at(work_.segment, id).right);
 
     std::vector<Value> arguments = {count(leader.depth), source("left", left, leader),
@@ -76,6 +96,11 @@ class ProblemWriter {
     const bool has_bias = work_.has_bias(pass);
     const bool is_of_rows = leader.bias && axes_in(leader.bias->offset).meets(work_.geometry.rows.set());
     if (has_bias) arguments.push_back(bias(pass, is_of_rows ? left.side : right.side));
+    if (leader.scales) arguments.insert(arguments.end(), {word("gemm::Nothing{}"), scales(pass)});
+    const std::string_view summing = !leader.is_promoted  ? "Plain"
+                                     : !leader.scales     ? "Promoted"
+                                     : pass.scales_blocks ? "ScaledByPart"
+                                                          : "ScaledByColumn";
     const std::string form =
         concat("gemm::Form{.left_is_k_major = ", spelling(left.is_k_major),
                ", .right_is_k_major = ", spelling(right.is_k_major), ", .box_columns = ", right.box_extent,
@@ -83,18 +108,20 @@ class ProblemWriter {
                !has_bias    ? "None"
                : is_of_rows ? "OfRows"
                             : "OfColumns",
-               "}");
-    return b_.constant("pass", "auto", b_.function(make_pass, type_of(leader.factor_dtype), form)(arguments));
+               ", .summing = gemm::Summing::", summing, "}");
+    return b_.constant(
+        "pass", "auto",
+        b_.function(make_pass, type_of(leader.factor_dtype), type_of(leader.right_dtype), form)(arguments));
   }
 
   // The point of a function's Element. Its index may lie past the end, by less than a cluster's tiles.
   std::vector<Expr> element_point(const Side& side) {
-    const auto member = [&](std::string_view name, const Expr& last) {
-      return b_.as_index(word(b_.index_type())({word("at").member(name)}), 0, last);
-    };
     std::vector<Expr> point(work_.segment.extents.size());
-    work_.geometry.batch.set_point(member("batch", work_.geometry.batch.extent() - 1), point);
-    side.set_point(member("index", side.extent() + 2 * std::max(tiling_.rows, tiling_.columns)), point);
+    const Side& batch = work_.geometry.batch;
+    batch.set_point(as_index(word("at").member("batch"), batch.extent() - 1), point);
+    side.set_point(
+        as_index(word("at").member("index"), side.extent() + 2 * std::max(tiling_.rows, tiling_.columns)),
+        point);
     return point;
   }
 
@@ -115,16 +142,36 @@ class ProblemWriter {
                 load(operand.factors[1]));
       });
     }
-    return b_.lambda(hint, {{"const gemm::Element&", "at"}}, [&] {
-      const std::vector<Expr> point = element_point(operand.side);
-      const Expr k = b_.as_index(word(b_.index_type())({word("at").member("k")}), 0, std::nullopt);
-      std::vector<Value> addresses;
-      for (const term::Factor& factor : operand.factors) {
-        const Expr offset = substitute(factor.offset, Role::Axis, point) + k * factor.stride;
-        addresses.push_back(infix(emitter_.pointer(factor.buffer), "+", b_.integer(offset, DType::Int64)));
-      }
-      return of_part(addresses);
-    });
+    return b_.lambda(hint, {{"const gemm::Element&", "at"}},
+                     [&] { return address(operand.factors, operand.side, operand.groups); });
+  }
+
+  // Of a function's Element.
+  Value address(const std::vector<term::Factor>& factors, const Side& side,
+                const term::Groups* groups = nullptr) {
+    const std::vector<Expr> point = element_point(side);
+    const Expr k = as_index(word("at").member("k"));
+    const Expr of_group = groups != nullptr ? as_index(word("at").member("batch")) * groups->right_stride : 0;
+    std::vector<Value> addresses;
+    for (const term::Factor& factor : factors) {
+      const Expr offset = substitute(factor.offset, Role::Axis, point) + k * factor.stride + of_group;
+      addresses.push_back(infix(emitter_.pointer(factor.buffer), "+", b_.integer(offset, DType::Int64)));
+    }
+    return of_part(addresses);
+  }
+
+  Value scales(const Pass& pass) {
+    const auto loader = [&](std::string_view hint, const std::vector<term::Factor>& factors,
+                            const Side& side) {
+      return b_.lambda(hint, {{"const gemm::Element&", "at"}},
+                       [&] { return address(factors, side)[word("0")]; });
+    };
+    std::vector<term::Factor> of_parts;
+    for (const TermId id : pass.products)
+      of_parts.push_back(product_at(work_.segment, id).scales.value().right);
+    return b_.function(make_scales)(
+        {loader("left_scale", {work_.leader(pass).scales.value().left}, work_.geometry.rows),
+         loader("right_scale", of_parts, work_.geometry.columns)});
   }
 
   // The map has an axis for K and for each run of the factor.
@@ -152,13 +199,16 @@ class ProblemWriter {
     across.stride = pitch;
     std::vector<Axis> axes = {operand.is_k_major ? along : across, operand.is_k_major ? across : along};
     for (auto run = outer.rbegin(); run != outer.rend(); ++run) axes.push_back(axis_of(*run, 1));
+    if (const term::Groups* groups = operand.groups)
+      axes.push_back({groups->count, groups->right_stride, 1, word("at").member("batch")});
 
     argument::TensorMap map{.buffer = factor.buffer,
                             .written = false,
                             .dtype = product.factor_dtype,
                             .offset = at_start_of(axes_in(factor.offset), factor.offset) -
                                       buffers_[index_of(factor.buffer)].phase,
-                            .swizzle_bytes = Work::step_bytes};
+                            .swizzle_bytes = Work::step_bytes,
+                            .rounds_to_tf32 = product.factor_dtype == DType::Float32};
     std::vector<Value> arguments;
     for (const Axis& axis : axes) {
       if (!map.sizes.empty()) map.byte_strides.push_back(axis.stride * size_of(map.dtype));
@@ -195,8 +245,8 @@ class ProblemWriter {
 std::string name_of(const std::vector<Problem>& problems) {
   const Work& work = *problems.front().work;
   const bool has_bias = work.has_bias(work.passes.front()) || work.has_bias(work.passes.back());
-  return concat(problems.size() > 1 ? "matmuls" : "matmul", work.parts() > 1 ? "_pair" : "",
-                work.passes.size() > 1 ? "_and_matmul" : "",
+  return concat(work.groups() ? "grouped_" : "", problems.size() > 1 ? "matmuls" : "matmul",
+                work.parts() > 1 ? "_pair" : "", work.passes.size() > 1 ? "_and_matmul" : "",
                 problems.front().tiling.splits > 1 ? "_split_k" : "", has_bias ? "_bias" : "");
 }
 

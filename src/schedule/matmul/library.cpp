@@ -83,6 +83,7 @@ std::optional<Call> as_call(const Segment& segment, TermId id, Facts& facts) {
   const auto* geometry = std::get_if<Geometry>(&found);
   if (geometry == nullptr) return {};
   const term::Matmul& product = product_at(segment, id);
+  if (size_of(product.factor_dtype) == 1 || product.groups) return {};
   const auto left = as_matrices(product.left, geometry->batch, geometry->rows, product.depth, facts),
              right = as_matrices(product.right, geometry->batch, geometry->columns, product.depth, facts);
   if (!left || !right) return {};

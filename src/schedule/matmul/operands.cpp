@@ -29,8 +29,8 @@ Placement with_k_last(Placement right_factor) {
   return right_factor;
 }
 
-std::vector<Expr> aligned_strides(Shape shape) {
-  shape.back() = padded(shape.back());
+std::vector<Expr> aligned_strides(Shape shape, DType dtype) {
+  shape.back() = padded(shape.back(), dtype);
   return contiguous_strides(shape);
 }
 
@@ -42,7 +42,7 @@ std::vector<Expr> strides_for_result(const Shape& shape, const Target& target) {
   return is_padded ? aligned_strides(shape) : contiguous_strides(shape);
 }
 
-std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase,
+std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const Expr& phase, Need need,
                                                   const Expr& reuse, const Target& target) {
   Facts& facts = target.facts;
   const std::size_t k = factor.shape.size() - 1;
@@ -61,11 +61,15 @@ std::optional<std::vector<Expr>> strides_for_copy(const Placement& factor, const
         is_strided && facts.at_least(factor.strides[0], factor.shape[storage->is_k_major ? k : k - 1]);
     is_aligned = is_aligned && facts.is_multiple(factor.strides[0], unit);
   }
-  if (is_strided && (is_aligned || !is_worth_aligning(factor, reuse, target))) return {};
-
   // A copy that keeps the order of the elements needs no transposition.
-  if (!storage || storage->is_k_major) return aligned_strides(factor.shape);
-  std::vector<Expr> strides = aligned_strides(with_k_last(factor).shape);
+  const bool was_k_major = !storage || storage->is_k_major;
+  const bool is_k_major = need == Need::KMajor || (need != Need::MnMajor && was_k_major);
+  if (is_strided && is_k_major == was_k_major &&
+      (is_aligned || (need == Need::Nothing && !is_worth_aligning(factor, reuse, target))))
+    return {};
+
+  if (is_k_major) return aligned_strides(factor.shape, factor.dtype);
+  std::vector<Expr> strides = aligned_strides(with_k_last(factor).shape, factor.dtype);
   swap_last_two(strides);
   return strides;
 }

@@ -31,6 +31,7 @@ constexpr Tiling shapes[] = {
 
 // At any size of this class.
 std::int64_t fewest_steps(const Work& work, Facts& facts) {
+  if (work.groups()) return 1;
   const Pass& pass = work.passes.front();
   return divide_up(facts.range(work.leader(pass).depth).lowest, work.step_depth(pass));
 }
@@ -55,20 +56,37 @@ bool fits_registers(const Work& work, const Tiling& tiling) {
   const int earlier = work.passes.size() > 1 || tiling.skeleton == Deferred ? held(first) : 0;
   if (tiling.skeleton == Deferred && whole_operands(work) > most_deferred_operands) return false;
   const int in_epilogue = held(last) + (work.passes.size() > 1 ? held(first) : 0);
-  return earlier + sums <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
+  const auto is_promoted = [&](const Pass& pass) { return work.leader(pass).is_promoted; };
+  const int of_step = std::ranges::any_of(work.passes, is_promoted) ? sums : 0;
+  return earlier + sums + of_step <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
+}
+
+// wgmma transposes only 16-bit floats. For TF32 it has not been timed, so it must be asked for.
+bool can_use_wgmma(const Work& work, const Pass& pass, const Target& target) {
+  const DType dtype = work.leader(pass).factor_dtype;
+  if (!target.device.has_wgmma || work.checks_indices) return false;
+  if (dtype == DType::Float32 && target.matmul != MatmulMode::Generated) return false;
+  return is_narrow_float(dtype) || (pass.left_is_k_major && pass.right_is_k_major);
+}
+
+bool suits_dtype(const Work& work, const Pass& pass, const Tiling& tiling, const Target& target) {
+  const term::Matmul& product = work.leader(pass);
+  if (tiling.uses_wgmma() ? !can_use_wgmma(work, pass, target)
+                          : is_float8(product.factor_dtype) && !target.device.has_float8_mma)
+    return false;
+  if (pass.scales_blocks && Work::scaled_block % (tiling.columns / work.parts()) != 0) return false;
+  // While one warpgroup promotes its sums, another must be multiplying.
+  return !product.is_promoted || tiling.skeleton == Cooperative || tiling.skeleton == Multistage;
 }
 
 bool suits(const Work& work, const Tiling& tiling, const Target& target) {
   const int part_columns = tiling.columns / work.parts();
-  const bool has_wgmma = target.device.has_wgmma && !work.checks_indices &&
-                         std::ranges::all_of(work.passes, [&](const Pass& pass) {
-                           return is_narrow_float(work.leader(pass).factor_dtype);
-                         });
+  const auto suits_pass = [&](const Pass& pass) { return suits_dtype(work, pass, tiling, target); };
   const bool splits_panels = std::ranges::any_of(work.passes, [&](const Pass& pass) {
     return !pass.right_is_k_major &&
            (tiling.uses_wgmma() ? part_columns : tiling.columns) % panel_columns != 0;
   });
-  if ((tiling.uses_wgmma() && !has_wgmma) || part_columns % 32 != 0 || splits_panels) return false;
+  if (!std::ranges::all_of(work.passes, suits_pass) || part_columns % 32 != 0 || splits_panels) return false;
   if (tiling.cluster > (tiling.uses_wgmma() ? target.device.max_cluster_blocks : 1)) return false;
   if (tiling.skeleton == Deferred) {  // Each piece of the last tile needs a step of this one.
     const int pieces = part_columns / 32;
@@ -100,7 +118,7 @@ bool lay_out_shared_memory(const Work& work, Tiling& tiling, const Device& devic
 
 // So many that one wave is about full, if tiles are few and K is long.
 int useful_splits(const Work& work, const Tiling& tiling, const Target& target) {
-  if (work.passes.size() > 1 || tiling.skeleton == Deferred) return 1;
+  if (work.passes.size() > 1 || work.groups() || tiling.skeleton == Deferred) return 1;
   const std::int64_t places = target.device.multiprocessors / tiling.cluster;
   const auto units = static_cast<std::int64_t>(modelled_units(work, tiling, target.facts));
   return clamped(fewest_steps(work, target.facts) / fewest_steps_in_split, 1,
@@ -115,8 +133,9 @@ int Tiling::shared_bytes() const {
 
 Expr count_units(const Work& work, const Tiling& tiling) {
   const Geometry& geometry = work.geometry;
-  return geometry.batch.extent() * tiling.splits *
-         ceil_div(geometry.rows.extent(), tiling.rows * tiling.cluster) *
+  const Expr rows = geometry.rows.extent();
+  const Expr ragged = work.has_groups_of_rows() ? min(work.groups()->count, rows) : 0;
+  return geometry.batch.extent() * tiling.splits * (ceil_div(rows, tiling.rows * tiling.cluster) + ragged) *
          ceil_div(geometry.columns.extent(), tiling.columns / work.parts());
 }
 

@@ -37,7 +37,7 @@ struct Problem {
 // All that the device can run, in no order.
 std::vector<Tiling> list_tilings(const Work& work, const Target& target);
 
-// What the clusters of a launch take in turn.
+// What the clusters of a launch take in turn. With groups of rows, at most so many.
 Expr count_units(const Work& work, const Tiling& tiling);
 
 // The columns of a right factor that one TMA load moves.

@@ -19,6 +19,7 @@ bool is_better_swapped(const Segment& segment, const std::vector<TermId>& produc
                        const Facts& facts) {
   const term::Matmul &first = product_at(segment, products.front()),
                      &last = product_at(segment, products.back());
+  if (first.groups && !first.groups->cuts_depth) return false;
   if (first.left != last.left && first.right == last.right) return true;
   if (products.size() > 1 && first.left == last.left) return false;
   const Access store = largest_store(segment, facts);
@@ -35,7 +36,7 @@ void join_short_runs(Work& work, const std::vector<TermId>& products) {
   if (run == 0 || run % shortest_run != 0 || run > longest_short_run) return;
   Axes of_left;
   for (const TermId id : products) {
-    if (product_at(segment, id).right.stride != 1) return;
+    if (product_at(segment, id).right.stride != 1 || product_at(segment, id).groups) return;
     of_left |= axes_in(product_at(segment, id).left.offset);
   }
   Side &batch = geometry.batch, &columns = geometry.columns;
@@ -61,6 +62,47 @@ std::optional<bool> major_of(const term::Matmul& product, const term::Factor& fa
   return storage->is_k_major;
 }
 
+bool runs_as_needed(const term::Matmul& product, bool left_is_k_major, bool right_is_k_major) {
+  if (size_of(product.factor_dtype) == 1) return left_is_k_major && right_is_k_major;
+  if (!product.groups) return true;
+  return product.groups->cuts_depth ? !left_is_k_major && !right_is_k_major : left_is_k_major;
+}
+
+bool can_share_pass(const term::Matmul& a, const term::Matmul& b) {
+  const auto shared = [](const term::Matmul& product) {
+    return std::tuple(product.left, product.depth, product.factor_dtype, product.right_dtype,
+                      product.is_promoted,
+                      product.scales ? std::optional(product.scales->left) : std::nullopt);
+  };
+  return shared(a) == shared(b);
+}
+
+bool scales_blocks(const Work& work, const term::Matmul& product) {
+  if (!product.scales) return false;
+  Shape extents = work.segment.extents;
+  extents.insert(extents.end(),
+                 {ceil_div(work.geometry.columns.extent(), Work::scaled_block), Work::scaled_block});
+  std::vector<Expr> point = coordinates(extents);
+  const int in_block = static_cast<int>(extents.size()) - 1;
+  work.geometry.columns.set_point(point[in_block - 1] * Work::scaled_block + point[in_block], point);
+  return !axes_in(substitute(product.scales->right.offset, Role::Axis, point)).contains(in_block);
+}
+
+// Merging may have folded or reordered the axis that the groups cut.
+bool groups_fit(const Work& work, const std::vector<TermId>& products) {
+  const std::optional<term::Groups>& groups = work.groups();
+  if (std::ranges::any_of(products, [&](TermId id) { return product_at(work.segment, id).groups != groups; }))
+    return false;
+  if (!groups) return true;
+  const auto& [batch, rows, columns, split_axis] = work.geometry;
+  if (work.passes.size() > 1) return false;
+  if (!groups->cuts_depth)
+    return batch.axes.empty() && rows.extent() == groups->rows && work.reduction != Reduction::OfColumns;
+  const Expr group = batch.index_of(coordinates(work.segment.extents));
+  return batch.extent() == groups->count && axes_in(groups->ends.offset) == batch.set() &&
+         on_host(groups->ends.offset - group * groups->ends.stride);
+}
+
 std::optional<Refusal> find_passes(Work& work, const std::vector<TermId>& products, Facts& facts) {
   const auto& [batch, rows, columns, split_axis] = work.geometry;
   for (const TermId id : products) {
@@ -72,15 +114,17 @@ std::optional<Refusal> find_passes(Work& work, const std::vector<TermId>& produc
     const std::optional<bool> left = major_of(product, product.left, rows, batch, facts),
                               right = major_of(product, product.right, columns, batch, facts);
     if (!left || !right) return Refusal{"a factor's rows do not start on 16-byte boundaries"};
+    if (!runs_as_needed(product, *left, *right)) return Refusal{"a factor's lines run the wrong way"};
 
     const auto shared = std::ranges::find_if(work.passes, [&](const Pass& pass) {
-      const term::Matmul& leader = work.leader(pass);
-      return leader.left == product.left && leader.depth == product.depth &&
-             pass.right_is_k_major == *right &&
+      return can_share_pass(work.leader(pass), product) && pass.right_is_k_major == *right &&
+             pass.scales_blocks == scales_blocks(work, product) &&
              work.segment[pass.products.front()].dtype == work.segment[id].dtype &&
              pass.products.size() < most_products;
     });
-    (shared != work.passes.end() ? *shared : work.passes.emplace_back(Pass{{}, *left, *right}))
+    (shared != work.passes.end()
+         ? *shared
+         : work.passes.emplace_back(Pass{{}, *left, *right, scales_blocks(work, product)}))
         .products.push_back(id);
   }
   if (work.passes.size() > most_products || std::ssize(work.passes.back().products) != work.parts())
@@ -163,7 +207,11 @@ bool Work::has_bias(const Pass& pass) const {
 void Work::swap_sides() {
   std::swap(geometry.rows, geometry.columns);
   for (Term& term : segment.terms) {
-    if (auto* product = std::get_if<term::Matmul>(&term.op)) std::swap(product->left, product->right);
+    auto* product = std::get_if<term::Matmul>(&term.op);
+    if (product == nullptr) continue;
+    std::swap(product->left, product->right);
+    std::swap(product->factor_dtype, product->right_dtype);
+    if (product->scales) std::swap(product->scales->left, product->scales->right);
   }
 }
 
@@ -184,6 +232,7 @@ std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts) {
   if (std::optional<Refusal> refusal = find_passes(work, products, facts)) return *std::move(refusal);
   if (!biases_fit(work, products)) return Refusal{"its biases run along both rows and columns"};
   if (std::optional<Refusal> refusal = find_reduction(work)) return *std::move(refusal);
+  if (!groups_fit(work, products)) return Refusal{"its tiles would not each lie in one group"};
   work.width = choose_width(work, facts);
   work.checks_indices = epilogue_has<term::Checked>(segment);
   return work;

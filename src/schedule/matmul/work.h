@@ -12,6 +12,7 @@ namespace warpweld::matmul {
 struct Pass {
   std::vector<TermId> products;
   bool left_is_k_major, right_is_k_major;
+  bool scales_blocks = false;  // Each right scale is for `scaled_block` columns.
 };
 
 enum class Reduction : std::uint8_t {
@@ -33,10 +34,13 @@ struct Work {
   const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
   bool is_rounded(const Pass& pass) const { return is_narrow_float(segment[pass.products.front()].dtype); }
   bool has_bias(const Pass& pass) const;
+  const std::optional<term::Groups>& groups() const { return leader(passes.front()).groups; }  // Of all.
+  bool has_groups_of_rows() const { return groups() && !groups()->cuts_depth; }
   void swap_sides();  // Rows become columns, and left factors right ones.
   int step_depth(const Pass& pass) const { return step_bytes / size_of(leader(pass).factor_dtype); }
 
   static constexpr int step_bytes = 128;  // Of K, in one stage.
+  static constexpr int scaled_block = 128;
 };
 
 std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts);

@@ -61,6 +61,7 @@ TEST(DriverDeclarations, HaveNvidiasNumbers) {
       pair(TensorMapType::Float32, CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
       pair(TensorMapType::Float64, CU_TENSOR_MAP_DATA_TYPE_FLOAT64),
       pair(TensorMapType::BFloat16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
+      pair(TensorMapType::TFloat32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32),
       pair(TensorMapSwizzle::None, CU_TENSOR_MAP_SWIZZLE_NONE),
       pair(TensorMapSwizzle::Bytes32, CU_TENSOR_MAP_SWIZZLE_32B),
       pair(TensorMapSwizzle::Bytes64, CU_TENSOR_MAP_SWIZZLE_64B),

@@ -25,8 +25,9 @@ constexpr double step_instructions = 80, tile_cycles = 400, point_instructions =
 constexpr double strided_store_instructions = 64;
 constexpr double barrier_cycles = 150, prologue_cycles = 1200;
 
-// Plain weights save little traffic, which must make up for all that may differ on another GPU.
-constexpr double doubt_elsewhere = 1.25;
+// For all that is unlike what those two were timed on: a layer of a language model, on an H100.
+constexpr double doubt = 1.25;
+constexpr double least_timed_depth = 512;
 
 // A deep ring lets loads and other work hide each other better than `overlapped` says.
 double behind_ring(double load_cycles, double other_cycles) {
@@ -42,11 +43,22 @@ double instructions_of(const Segment& segment) {
   return count;
 }
 
-// For each point. Neighbouring threads have neighbouring columns.
-double epilogue_instructions(const Work& work, const Facts& facts) {
+// Neighbouring threads have neighbouring columns.
+bool has_strided_store(const Work& work, const Facts& facts) {
   const std::optional<int> axis = contiguous_axis(largest_store(work.segment, facts), facts);
-  const bool is_strided = axis && work.geometry.rows.set().contains(*axis);
-  return point_instructions + instructions_of(work.segment) + (is_strided ? strided_store_instructions : 0);
+  return axis && work.geometry.rows.set().contains(*axis);
+}
+
+// For each point.
+double epilogue_instructions(const Work& work, const Facts& facts) {
+  return point_instructions + instructions_of(work.segment) +
+         (has_strided_store(work, facts) ? strided_store_instructions : 0);
+}
+
+bool is_like_timed(const Work& work, const Target& target) {
+  const Sizes sizes = sizes_of(work.geometry, work.product(), target.facts);
+  return target.device.has_wgmma && sizes.batches == 1 && sizes.depth >= least_timed_depth &&
+         !has_strided_store(work, target.facts);
 }
 
 // Of a block. Its units work beside each other, so the busiest counts.
@@ -107,7 +119,7 @@ double microseconds(std::span<const Work> works, const Tiling& tiling, const Tar
       behind_ring(std::max(streaming, pulling), waves * (rounds * round_cycles(first, tiling) + epilogue));
   const double follow_up =
       tiling.splits > 1 ? pass_microseconds(8 * points * tiling.splits, target.device) : 0;
-  return (target.device.has_wgmma ? 1 : doubt_elsewhere) *
+  return (is_like_timed(first, target) ? 1 : doubt) *
          (benefit_of_doubt * (launch_microseconds + cycles / cycles_per_microsecond) + follow_up);
 }
 

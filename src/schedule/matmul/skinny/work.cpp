@@ -39,6 +39,10 @@ std::optional<matmul::Work> with_fewer_on_left(const Segment& segment, Facts& fa
   return work;
 }
 
+bool is_plain(const term::Matmul& product) {
+  return is_narrow_float(product.factor_dtype) && !product.groups;
+}
+
 bool is_k_major(const term::Factor& factor, Facts& facts) {
   return factor.stride == 1 && is_aligned(factor.offset, vector_elements, facts);
 }
@@ -92,7 +96,7 @@ std::optional<Work> find_work(const Gemm& gemm, const Segment* producer, Facts& 
   const auto& [batch, rows, columns, split_axis] = work.geometry;
   const term::Matmul &first = work.product(),
                      &last = product_at(work.segment, work.passes.front().products.back());
-  if (!is_narrow_float(first.factor_dtype) || first.left != last.left || first.depth != last.depth ||
+  if (!is_plain(first) || !is_plain(last) || first.left != last.left || first.depth != last.depth ||
       !facts.at_least(row_limit, rows.extent()) || !is_k_major(first.left, facts) ||
       !facts.at_least(largest_extent, max(first.depth, batch.extent() * columns.extent())))
     return {};

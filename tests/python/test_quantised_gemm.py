@@ -1,0 +1,101 @@
+"""Generated GEMMs of FP8 and of int8."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import random_special_products
+import warpweld
+from benchmarks import special_products
+from harness import BF16, F16, F32, I8, check_calls, compile
+from random_special_products import E4M3, E5M2
+from test_matmul import GENERATED, check_generated, meta, small
+from warpweld._testing import overrides
+
+
+def codes(new, *shape, dtype=E4M3):
+    return small(new, *shape).to(dtype)
+
+
+def powers_of_two(new, *shape):
+    return 2 ** new.integers(-2, 3, *shape, dtype=F32)
+
+
+@pytest.mark.parametrize("target", ["few", "sm_80"])
+def test_int8_sums_are_exact_and_have_an_epilogue(new, target):
+    def fn(a, b, scale):
+        sums = torch._int_mm(a, b.t())
+        return sums, (sums * scale).half()
+
+    a, b = (new.integers(-128, 128, rows, 1560, dtype=I8) for rows in (24, 40))
+    a[0], b[0], a[1], b[1] = -128, -128, 127, 127
+    kernels = check_generated(fn, a, b, new.normal(24, 1) * 1e-4, target=target)
+    assert any(kernel.scheduler == "matmul" for kernel in kernels)
+
+
+@pytest.mark.parametrize(("target", "is_coarse"), [("few", False), ("few", True), ("sm_120", False)])
+def test_scales_by_row_and_the_bias_join_the_epilogue(new, target, is_coarse):
+    def fn(a, b, of_a, of_b, bias):
+        return torch._scaled_mm(a, b.t(), of_a, of_b, bias, out_dtype=BF16, use_fast_accum=is_coarse).relu()
+
+    args = (
+        codes(new, 150, 400, dtype=E5M2),
+        codes(new, 176, 400),
+        powers_of_two(new, 150, 1),
+        powers_of_two(new, 1, 176),
+    )
+    (kernel,) = check_generated(fn, *args, small(new, 176), target=target)
+    assert ("Summing::Promoted" in kernel.source) != is_coarse
+
+
+def test_scales_by_tensor_are_applied_before_a_sum_overflows(new):
+    def fn(a, b, of_a, of_b):
+        return torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=F16)
+
+    a, b = (torch.full((rows, 128), 448.0, device=new.device).to(E4M3) for rows in (19, 48))
+    check_generated(fn, a, b, new.of(2.0**-9), new.of([2.0**-8]))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 128), (1, 1), (128, 1)])
+def test_scales_by_block_ride_on_the_promotion(new, rows, columns):
+    def fn(a, b, of_a, of_b):
+        return torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=F32)
+
+    of_a, of_b = powers_of_two(new, -(-140 // rows), 3), powers_of_two(new, 3, -(-272 // columns))
+    (kernel,) = check_generated(fn, codes(new, 140, 320), codes(new, 272, 320), of_a, of_b)
+    assert ("ScaledByPart" in kernel.source) == (columns == 128)
+
+
+def test_a_quantised_gate_is_two_kernels():
+    weights = [meta(14336, 4096, dtype=E4M3), meta(14336, 1, dtype=F32)] * 2
+    report = warpweld.explain(
+        special_products.fp8_gated, meta(4096, 4096), *weights, arch="sm_90", options=GENERATED
+    )
+    assert [kernel.scheduler == "matmul" for kernel in report.kernels] == [False, True]
+    assert not any(kernel.spill_bytes for kernel in report.kernels)
+
+
+def test_rows_may_change(new):
+    def fn(a, b, scale):
+        return torch._int_mm(a, b.t()) * scale
+
+    b = codes(new, 48, 64, dtype=I8)
+    calls = [(codes(new, rows, 64, dtype=I8), b, powers_of_two(new, rows, 1)) for rows in (20, 77, 130)]
+    with overrides(device="few"):
+        check_calls(fn, calls, compiled=compile(fn, True, **GENERATED), tolerance=0, launches=3)
+
+
+@pytest.mark.parametrize(("options", "arch"), [({}, "sm_90"), (GENERATED, "sm_80")])
+def test_float8_is_left_to_pytorch_unless_it_is_asked_for_and_possible(options, arch):
+    args = meta(256, 256), meta(256, 256, dtype=E4M3), meta(256, 1, dtype=F32)
+    report = warpweld.explain(special_products.fp8_linear, *args, arch=arch, options=options)
+    assert len(report.library_calls) == 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_special_products(device, seed):
+    options = SimpleNamespace(device=device, gpu=device == "cuda", dynamic=False)
+    counts, failures = random_special_products.run(str(seed), options)
+    assert not failures, failures[0]
+    assert sum(counts.values()) == 1
