@@ -16,7 +16,7 @@ _MODES = {
     "max-autotune-no-cudagraphs": ("autotune",),
 }
 _INTERNAL = ("overrides", "stands_alone")
-_MATMUL_MODES = ("auto", "generated", "library")
+_CHOICES = {"matmul": ("auto", "generated", "library"), "specialise": ("always", "background", "never")}
 
 # Inductor's options that have a meaning here: the option that each sets, and to what if it is on and if it is off.
 _OF_INDUCTOR: dict[str, tuple[str, Any, Any]] = {
@@ -52,6 +52,7 @@ class Options:
     cooperative: bool | None = None  # If None, each call decides by `host.has_peers`.
     matmul: str = "auto"
     stands_alone: bool = False  # A saved model avoids ATen even where that is no slower.
+    specialise: str = "always"
 
     @staticmethod
     def parse(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -62,7 +63,7 @@ class Options:
         own: dict[str, Any] = {}
         for name, value in (options or {}).items():
             if name in known:
-                own[name] = _checked(name, value, _MATMUL_MODES if name == "matmul" else (True, False))
+                own[name] = _checked(name, value, _CHOICES.get(name, (True, False)))
                 continue
             if (spelled := str(name).replace("-", "_")) not in _OF_INDUCTOR:
                 raise UserError(f"{_refusal(name, spelled)} The options are {', '.join(known)}.")

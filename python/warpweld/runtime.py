@@ -1,5 +1,6 @@
 """The process's one runtime: NVRTC, the kernel cache, the GPUs and the emulator."""
 
+import atexit
 import functools
 import os
 from dataclasses import dataclass
@@ -29,7 +30,14 @@ def _nvrtc_path() -> str:
 
 @functools.cache
 def runtime() -> _core.Runtime:
+    atexit.register(_core.cancel_background)  # NVRTC must not be at work when it is unloaded.
     return _core.Runtime(_nvrtc_path())
+
+
+def finish_compiling() -> None:
+    """Waits for the kernels that `specialise="background"` has asked for so far."""
+    while not _core.wait_briefly_for_background():
+        pass  # Python can take a signal here.
 
 
 def stats() -> Stats:

@@ -121,6 +121,7 @@ class Known:
 
     hint: int
     lowest: int | None
+    highest: int | None = None
 
 
 @dataclass
@@ -186,7 +187,7 @@ def read(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Trace:
             steps[node] = Step("argument", node.name, len(steps), _type_of(value))
             for number in _integers_in(value):
                 if isinstance(number, torch.SymInt) and not compat.is_ragged(number):
-                    known = Known(compat.hint_of(number, default=2), compat.lowest_value(number))
+                    known = Known(compat.hint_of(number, default=2), *compat.bounds_of(number))
                     trace.known[compat.expression_of(number)] = known
         elif node.op == "get_attr":
             value = functools.reduce(getattr, node.target.split("."), module)

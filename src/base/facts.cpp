@@ -13,6 +13,14 @@ bool Facts::holds(const Expr& condition) {
   return answer;
 }
 
+bool Facts::is_sure(const Expr& condition) {
+  return (!is_general_ || without_stand_ins(condition).as_constant()) && holds(condition);
+}
+
+bool Facts::is_large(const Expr& size, const Expr& threshold) {
+  return (is_general_ && hint(size) >= hint(threshold)) || at_least(size, threshold);
+}
+
 Expr Facts::stand_in(std::int64_t value) {
   symbols_.push_back(value);
   return symbol(static_cast<int>(symbols_.size()) - 1);
@@ -35,15 +43,15 @@ Facts::Range Facts::range(const Expr& size) {
   Range range{value, value};
   if (!size.as_constant() && value > 1) {
     range.highest = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
-    range.lowest = range.highest / 2 + 1;
+    range.lowest = is_general_ ? 1 : range.highest / 2 + 1;
   }
   holds(within(size, range.lowest, range.highest + 1));
   return range;
 }
 
 std::int64_t Facts::bound(const Expr& size, std::int64_t floor, std::int64_t ceiling) {
-  if (at_least(size, ceiling)) return ceiling;
-  return at_least(size, floor + 1) ? std::min(bound(size), ceiling) : floor;
+  if (is_large(size, ceiling)) return ceiling;
+  return is_large(size, floor + 1) ? std::min(bound(size), ceiling) : floor;
 }
 
 }  // namespace warpweld

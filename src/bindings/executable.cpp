@@ -227,12 +227,17 @@ void bind_executable(nb::module_& module) {
       .value("auto", MatmulMode::Auto)
       .value("generated", MatmulMode::Generated)
       .value("library", MatmulMode::Library);
+  nb::enum_<Specialisation>(module, "Specialisation")
+      .value("always", Specialisation::Always)
+      .value("background", Specialisation::Background)
+      .value("never", Specialisation::Never);
   nb::class_<ProgramOptions>(module, "ProgramOptions")
       .def(
           "__init__",
           [](ProgramOptions* options, bool debug, bool autotune, const std::optional<std::string>& device,
              bool wide_offsets, std::optional<int> plan, const std::string& broken_scheduler,
-             std::optional<bool> cooperative, MatmulMode matmul) {
+             std::optional<bool> cooperative, MatmulMode matmul, Specialisation specialise,
+             std::vector<std::int64_t> largest_symbols) {
             new (options)
                 ProgramOptions{.debug = debug,
                                .autotune = autotune,
@@ -241,10 +246,13 @@ void bind_executable(nb::module_& module) {
                                .plan = plan,
                                .broken_scheduler = broken_scheduler,
                                .cooperative = cooperative,
-                               .matmul = matmul};
+                               .matmul = matmul,
+                               .specialise = specialise,
+                               .largest_symbols = std::move(largest_symbols)};
           },
           "debug"_a, "autotune"_a, "device"_a.none(), "wide_offsets"_a, "plan"_a.none(), "broken_scheduler"_a,
-          "cooperative"_a = nb::none(), "matmul"_a = MatmulMode::Auto);
+          "cooperative"_a = nb::none(), "matmul"_a = MatmulMode::Auto,
+          "specialise"_a = Specialisation::Always, "largest_symbols"_a = std::vector<std::int64_t>());
 
   nb::enum_<SymbolSource::Kind>(module, "SymbolKind")
       .value("number", SymbolSource::Kind::Number)

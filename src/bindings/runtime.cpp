@@ -8,6 +8,7 @@
 
 #include "bindings/bindings.h"
 #include "program/report.h"
+#include "runtime/background.h"
 #include "runtime/disk_cache.h"
 #include "runtime/occupancy.h"
 
@@ -66,6 +67,10 @@ Device device_at(Runtime& runtime, nb::handle place) {
 }
 
 void bind_runtime(nb::module_& module) {
+  module.def("cancel_background", background::cancel_all, nb::call_guard<nb::gil_scoped_release>());
+  module.def("wait_briefly_for_background", background::wait_briefly,
+             nb::call_guard<nb::gil_scoped_release>());
+
   nb::class_<LibraryInfo>(module, "LibraryInfo")
       .def_ro("path", &LibraryInfo::path)
       .def_ro("version", &LibraryInfo::version);

@@ -68,8 +68,8 @@ std::optional<Placement> AttentionMemory::summarise(const attention::Work& work,
   const auto is_load = [&](TermId id) { return scores.segment[id].as<term::Load>() != nullptr; };
   if (axes.contains(head_axis) ||
       std::ranges::none_of(needed_for(scores.segment, {*scores.visible}, {}), is_load) ||
-      !facts_.holds(at_most(least_summarised_heads, work.extent(head_axis)) *
-                    at_most(least_summarised_length, min(work.rows(), work.columns()))))
+      !facts_.is_large(work.extent(head_axis), least_summarised_heads) ||
+      !facts_.is_large(min(work.rows(), work.columns()), least_summarised_length))
     return {};
 
   constexpr int side = attention::summary_square;

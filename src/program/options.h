@@ -1,12 +1,18 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/device.h"
 #include "schedule/matmul/mode.h"
 
 namespace warpweld {
+
+// When a call with dynamic sizes gets a variant that is made for their class. Until then it runs a general
+// one.
+enum class Specialisation : std::uint8_t { Always, Background, Never };
 
 struct ProgramOptions {
   bool debug = false;     // Device assertions and line information.
@@ -27,6 +33,10 @@ struct ProgramOptions {
   // Whether a kernel may need the whole GPU at once. By default it may, unless the Host `has_peers`.
   std::optional<bool> cooperative = {};
   MatmulMode matmul = MatmulMode::Auto;
+
+  Specialisation specialise = Specialisation::Always;
+  std::vector<std::int64_t> largest_symbols =
+      {};  // That the first general variant is to serve; 0 if unknown.
 };
 
 }  // namespace warpweld

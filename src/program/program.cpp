@@ -14,6 +14,7 @@
 #include "program/export.h"
 #include "program/input_contract.h"
 #include "program/plan_choice.h"
+#include "runtime/background.h"
 
 namespace warpweld {
 namespace {
@@ -37,6 +38,7 @@ struct Program::State {
         dump(runtime.settings().dump_directory, "graph"),
         graph(optimize(checked(std::move(given)), dump)),
         contract(graph, also_written),
+        specialise(graph.symbol_count > 0 ? this->options.specialise : Specialisation::Always),
         may_cooperate(this->options.cooperative.value_or(true)) {}
 
   // Zeros for the symbols that are not given, and for the rest of the key.
@@ -67,33 +69,41 @@ struct Program::State {
     return device;
   }
 
+  void forget(const std::function<bool(const Variant&)>& is_unfit) {
+    cache.forget(is_unfit);
+    stopgaps.forget(is_unfit);
+  }
+
   void give_up_cooperation() {
     may_cooperate = false;
-    cache.forget([](const Variant& variant) { return variant.is_cooperative; });
+    forget([](const Variant& variant) { return variant.is_cooperative; });
   }
 
   void give_up_clusters_of(int blocks) {
     most_cluster_blocks = std::min(most_cluster_blocks.load(), blocks / 2);
-    cache.forget([&](const Variant& variant) { return variant.cluster_blocks >= blocks; });
+    forget([&](const Variant& variant) { return variant.cluster_blocks >= blocks; });
   }
 
   // Cuts the graph into steps as for a call with these `hints` on that `device`, and chooses their plans for
   // the call with this `key` on the device's usable part.
   std::shared_ptr<const Binding> compile(const CallKey& key, const std::vector<OwnedLayout>& inputs,
                                          const CallKey& hints, const Device& device, MatmulMode matmul,
-                                         Executor& executor, Flavor flavor) const {
+                                         Executor& executor, Flavor flavor, bool is_general) const {
     std::shared_ptr<const Binding> binding;
     std::optional<CompilerFault> fault = fault_of([&] {
-      Facts facts(hints);
+      Facts facts(hints, is_general);
+      ProgramOptions chosen = options;
+      chosen.autotune &= !is_general;  // No one size could choose for all.
       Device planned = device;
-      const Target target = {planned, facts, options.force_wide_offsets, matmul, options.autotune};
+      const Target target = {planned, facts, options.force_wide_offsets, matmul, chosen.autotune};
       Partition steps = partition(graph, target, dump);
       facts.move_to(key);
       planned = usable_part(device);
       const auto variant = std::make_shared<Variant>(
-          compile_variant(std::move(steps), target, runtime, executor, flavor, options));
+          compile_variant(std::move(steps), target, runtime, executor, flavor, chosen));
       variant->device = device;
       variant->hints = hints;
+      variant->is_general = is_general;
       binding = bind_variant(variant, key, inputs);
       if (!binding) throw InternalError("a variant does not suit the call that it was compiled for");
     });
@@ -117,18 +127,58 @@ struct Program::State {
     CallKey key = begin_key(symbols);
     std::ranges::copy(phases, key.begin() + phase_symbol(graph, 0));
     return compile(key, contract.expected_layouts(key), key, usable_part(device), matmul,
-                   runtime.emulator(device), options.debug ? Flavor::Debug : Flavor::Release);
+                   runtime.emulator(device), options.debug ? Flavor::Debug : Flavor::Release,
+                   specialise == Specialisation::Never);
+  }
+
+  std::shared_ptr<const Binding> find_or_compile(CallCache& kept, const CallKey& key,
+                                                 const std::vector<OwnedLayout>& inputs, Executor& executor,
+                                                 bool is_general) const {
+    if (const auto binding = kept.bind(executor, key, inputs)) return kept.remember(key, binding);
+    if (kept.variant_count() > 0)
+      runtime.log(concat("no variant suits the symbols, phases and GPU [", join(key, ", "), "]"));
+    const Device device = usable_part(options.device.value_or(executor.device()));
+    return kept.remember(key, compile(key, inputs, key, device, options.matmul, executor,
+                                      executor.flavor(options.debug), is_general));
+  }
+
+  std::shared_ptr<const Binding> bind_general(CallCache& kept, const CallKey& key,
+                                              const std::vector<OwnedLayout>& inputs,
+                                              Executor& executor) const {
+    CallKey largest = key;
+    for (std::size_t i = 0; i < options.largest_symbols.size(); ++i) {
+      if (options.largest_symbols[i] > 0) largest.at(i) = std::max(key.at(i), options.largest_symbols[i]);
+    }
+    // Each symbol has its own bound, so together they need not make a call that is possible.
+    if (kept.variant_count() == 0 && largest != key) {
+      const auto give_up = [&](const std::exception& error) {
+        runtime.log(concat("no variant is made for the largest sizes: ", error.what()));
+      };
+      try {
+        const auto fault = fault_of(
+            [&] { find_or_compile(kept, largest, contract.expected_layouts(largest), executor, true); });
+        if (fault) give_up(*fault);
+      } catch (const UserError& error) {
+        give_up(error);
+      }
+    }
+    return find_or_compile(kept, key, inputs, executor, true);
   }
 
   std::shared_ptr<const Binding> bind(const CallKey& key, const std::vector<OwnedLayout>& inputs,
                                       int ordinal) {
     Executor& executor = runtime.executor(ordinal, options.device);
+    if (specialise == Specialisation::Always) return find_or_compile(cache, key, inputs, executor, false);
+    if (specialise == Specialisation::Never) return bind_general(cache, key, inputs, executor);
+
     if (const auto binding = cache.bind(executor, key, inputs)) return cache.remember(key, binding);
-    if (cache.variant_count() > 0)
-      runtime.log(concat("no variant suits the symbols, phases and GPU [", join(key, ", "), "]"));
-    const Device device = usable_part(options.device.value_or(executor.device()));
-    return cache.remember(
-        key, compile(key, inputs, key, device, options.matmul, executor, executor.flavor(options.debug)));
+    if (auto binding = stopgaps.recall(key)) return binding;
+    auto binding = bind_general(stopgaps, key, inputs, executor);
+    background::submit(this, [this, key, inputs, &executor] {
+      if (const auto fault = fault_of([&] { find_or_compile(cache, key, inputs, executor, false); }))
+        runtime.log(concat("a general variant stays in use, since ", fault->what()));
+    });
+    return binding;
   }
 
   // The substitute serves this call alone. Later ones are planned afresh, and may fuse otherwise.
@@ -147,7 +197,7 @@ struct Program::State {
     const Variant& first = *refused.variant;
     try {
       return compile(refused.symbols, refused.inputs, first.hints, first.device, options.matmul,
-                     first.executor, first.executor.flavor(options.debug));
+                     first.executor, first.executor.flavor(options.debug), first.is_general);
     } catch (const CompilerFault& fault) {  // The caller would take this to mean that nothing has run.
       throw give_up_call(fault.what());
     }
@@ -158,7 +208,9 @@ struct Program::State {
   const Dump dump;
   const Graph graph;
   const InputContract contract;
+  const Specialisation specialise;
   CallCache cache{most_bindings};
+  CallCache stopgaps{most_bindings};  // General variants, for the calls whose own are being compiled.
 
   // These only ever fall.
   std::atomic<bool> may_cooperate;
@@ -169,7 +221,9 @@ Program::Program(Runtime& runtime, Graph graph, ProgramOptions options,
                  std::span<const std::size_t> also_written)
     : state_(std::make_unique<State>(runtime, std::move(graph), std::move(options), also_written)) {}
 
-Program::~Program() = default;
+Program::~Program() {
+  if (state_->specialise == Specialisation::Background) background::cancel(state_.get());
+}
 
 std::size_t Program::output_count() const { return state_->graph.outputs.size(); }
 

@@ -54,6 +54,7 @@ struct Variant {
   // With these, the graph is cut into the same steps and buffers again.
   Device device = {};
   std::vector<std::int64_t> hints = {};
+  bool is_general = false;          // See Facts.
   std::size_t first_workspace = 0;  // Among the buffers.
 
   // The most that any launch needs to be resident at once.

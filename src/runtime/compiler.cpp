@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "runtime/background.h"
 #include "runtime/fields.h"
 
 namespace warpweld {
@@ -74,7 +75,9 @@ class Compiler::JobSlot {
 };
 
 Compiler::Compiler(const Settings& settings, Counters& counters, DiskCache& disk_cache)
-    : settings_(settings), counters_(counters), disk_cache_(disk_cache) {}
+    : settings_(settings), counters_(counters), disk_cache_(disk_cache) {
+  fork_lock();  // Registers its handlers before those of background.h.
+}
 
 const Nvrtc& Compiler::nvrtc() {
   return nvrtc_.get([&] { return std::make_unique<Nvrtc>(settings_); });
@@ -91,7 +94,8 @@ std::vector<const Binary*> Compiler::compile(std::span<const CompileRequest> req
   const std::thread::id caller = std::this_thread::get_id();
   for (const std::vector<std::size_t>* batch : {&distinct, &repeated}) {
     for_each_in_parallel(batch->size(), settings_.jobs, [&](std::size_t i) {
-      if (i > 0 && batch == &distinct && settings_.check_interrupt && std::this_thread::get_id() == caller)
+      const bool may_end = i > 0 && batch == &distinct && std::this_thread::get_id() == caller;
+      if (may_end && !background::check_cancellation() && settings_.check_interrupt)
         settings_.check_interrupt();
       binaries[(*batch)[i]] = &find_or_build(requests[(*batch)[i]]);
     });

@@ -102,7 +102,7 @@ bool is_aligned(const Expr& e, int unit, Facts& facts) {
   // One guard for all, so that calls which fail for different reasons share a variant.
   Expr all_multiples = 1;
   for (const auto& [device, factor] : host_factors(e)) all_multiples *= equal(factor % unit, 0);
-  return facts.holds(all_multiples);
+  return facts.is_sure(all_multiples);
 }
 
 bool adds_vectors(const Segment& segment, const Store& store, Facts& facts) {

@@ -240,7 +240,7 @@ int column_width(const Segment& segment, const Geometry& geometry, Facts& facts)
   const std::int64_t group = segment.points(geometry.grouped).constant_part();
   if (group / std::gcd(group, width) > 2 * line_vectors) width = std::min(width, 4);
   // Loads may straddle, so long rows that are only read keep their vectors.
-  if (!is_stored && geometry.grouped.empty() && facts.at_least(segment.points(columns), 8 * width))
+  if (!is_stored && geometry.grouped.empty() && facts.is_large(segment.points(columns), 8 * width))
     return width;
   const Expr row_start = at_start_of(columns, geometry.anchor);
   while (width > 1 && !(facts.is_multiple(segment.points(columns), width) &&

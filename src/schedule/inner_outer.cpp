@@ -55,7 +55,7 @@ std::variant<Division, Refusal> divide(const Segment& segment, Facts& facts) {
   if (!all_along(inner, row) || !all_along(outer, column) || row.meets(column) ||
       batch != Axes::first(batch.size()))
     return Refusal{"its reductions are not along rows and columns of one matrix, or of a batch of them"};
-  if (!batch.empty() && !facts.at_least(segment.points(column), fewest_rows_in_a_sample))
+  if (!batch.empty() && !facts.is_large(segment.points(column), fewest_rows_in_a_sample))
     return Refusal{"its matrices have few rows"};
   if (std::ranges::any_of(outer,
                           [&](TermId id) { return traits(segment.combine(id).reducer).state_values > 1; })) {

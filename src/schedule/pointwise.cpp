@@ -73,7 +73,7 @@ KernelSource lower(const Segment& segment, const Target& target, const Pointwise
   // A vector that crosses the end of the innermost axis makes its broadcast operands be loaded lane by lane.
   // That gets a branch of its own, unless most warps would take both.
   const auto crossings_are_rare = [&] {
-    return target.facts.at_least(segment.extents.back(), 2 * warp_size * plan.width);
+    return target.facts.is_large(segment.extents.back(), 2 * warp_size * plan.width);
   };
   if (walk.run().size() > 1 && crossings_are_rare()) {
     Place straight = walk.straight_place(emitter, origin, slot);
@@ -98,12 +98,12 @@ Verdict schedule_pointwise(const SharedSegment& segment, const Target& target) {
   const int last = segment->all().last();
   const bool has_neighbours =
       last >= 0 && std::abs(step_along(anchor, last, target.facts)) == 1 &&
-      target.facts.at_least(segment->points(contiguous_run(*segment, anchor, segment->all())), 4);
+      target.facts.is_large(segment->points(contiguous_run(*segment, anchor, segment->all())), 4);
   const int width = has_neighbours ? width_for(*segment, target) : 1;
 
   // Small tensors are spread over many threads. In large ones, each thread needs some bytes in flight.
   const bool is_large =
-      target.facts.at_least(segment->points(segment->all()), 4 * resident_threads(target.device) * width);
+      target.facts.is_large(segment->points(segment->all()), 4 * resident_threads(target.device) * width);
   const int loaded = std::max(major_load_bytes(*segment), 2) * width;
   const int steps =
       is_large ? clamped(power_of_two_below((is_costly(*segment) ? 2 : 1) * vector_bytes / loaded), 1, 8) : 1;

@@ -27,14 +27,14 @@ Team lone_thread(const Segment& segment, const Geometry& geometry, Facts& facts)
     team.width = 4;
   }
   // Starting long rows on a cache line costs a few idle threads, and saves split lines in every warp.
-  team.boundary = team.width * (facts.at_least(piece, 2048 * team.width) ? line_bytes / vector_bytes : 1);
+  team.boundary = team.width * (facts.is_large(piece, 2048 * team.width) ? line_bytes / vector_bytes : 1);
   return team;
 }
 
 // The other rows of the launch fill the GPU, so a row only needs enough blocks not to be the last to finish.
 TeamPlan plan_for_many_lengths(const Segment& segment, Facts& facts) {
   const Expr length = segment.points(segment.all());
-  const int blocks = facts.at_least(length, 1 << 22) ? 256 : facts.at_least(length, 1 << 17) ? 16 : 1;
+  const int blocks = facts.is_large(length, 1 << 22) ? 256 : facts.is_large(length, 1 << 17) ? 16 : 1;
   const int width = vector_width(segment, facts);
   return {.team = {.width = width, .across = block_threads, .blocks = blocks, .boundary = width},
           .exchange = blocks > 1 ? Exchange::LastBlock : Exchange::None,
@@ -79,7 +79,7 @@ class RowPlanner : TeamPlanner {
   void add_staged() {
     const Axes walked = sweeps_.geometry.walked;
     if (!is_ragged_ && base_.width == vector_width(segment_, facts_)) return;
-    if (facts_.at_least(segment_.points(walked), longest_staged_row + 1) || rows_ < warp_size) return;
+    if (facts_.is_large(segment_.points(walked), longest_staged_row + 1) || rows_ < warp_size) return;
     if (walked != segment_.all() - Axes::first((segment_.all() - walked).size())) return;
     const std::vector<Access> tiles = stageable_accesses(segment_, facts_);
     if (tiles.empty()) return;

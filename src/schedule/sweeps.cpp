@@ -26,7 +26,7 @@ bool forms_groups(const Segment& segment, Axes innermost, Axes outer, Facts& fac
                      segment.all() - outer);
   if (!columns.covers(innermost) || columns == innermost) return false;
   const bool has_batch = columns != segment.all() - outer;
-  return has_batch || facts.at_least(segment.points(outer), 4 * *group);
+  return has_batch || facts.is_large(segment.points(outer), 4 * *group);
 }
 
 Axes innermost_of(const Segment& segment, Axes reduced) {

@@ -177,8 +177,8 @@ Verdict schedule_transpose(const SharedSegment& segment, const Target& target) {
       contiguous_run(*segment, first_offset, Axes::first(*loaded + 1) - Axes::only(*stored));
   const Axes stored_run = contiguous_run(*segment, store.offset, Axes::first(*stored + 1) - loaded_run);
   const Expr loaded_extent = segment->points(loaded_run), stored_extent = segment->points(stored_run);
-  if (!facts.at_least(loaded_extent, shortest_loaded_side) ||
-      !facts.at_least(stored_extent, shortest_stored_side))
+  if (!facts.is_large(loaded_extent, shortest_loaded_side) ||
+      !facts.is_large(stored_extent, shortest_stored_side))
     return Refusal{"a transposed axis is too short for a tile"};
 
   const int width = std::min(vector_width(*segment, facts), 8);

@@ -30,6 +30,7 @@ SEARCHES = {
     "sorts": "random_sorts",
     "stencils": "random_stencils",
     "shapes": "random_shapes",
+    "sizes": "random_sizes",
     "modules": "random_modules",
     "attention": "random_attention",
     "caches": "random_caches",

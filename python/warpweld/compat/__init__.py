@@ -178,9 +178,13 @@ def suggest_memory_format(tensor: torch.Tensor) -> torch.memory_format:
     return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
 
 
-def lowest_value(number: torch.SymInt) -> int | None:
-    bound = number.node.shape_env.bound_sympy(number.node.expr).lower
-    return int(bound) if isinstance(bound, sympy.Integer) else None
+def bounds_of(number: torch.SymInt) -> list[int | None]:
+    """Its lowest and its highest value, where those are known and fit 64 bits."""
+    bounds = number.node.shape_env.bound_sympy(number.node.expr)
+    return [
+        int(each) if isinstance(each, sympy.Integer) and -(2**63) <= each < 2**63 else None
+        for each in (bounds.lower, bounds.upper)
+    ]
 
 
 def is_known_empty(tensor: torch.Tensor) -> bool:

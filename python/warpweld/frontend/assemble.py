@@ -155,6 +155,8 @@ class _Assembler:
             autotune=options.autotune,
             cooperative=options.cooperative,
             matmul=_core.MatmulMode[options.matmul],
+            specialise=_core.Specialisation[options.specialise],
+            largest_symbols=translator.sizes.largest,
             **vars(options.overrides),
         )
         executable = _core.Executable(runtime(), pytorch(), graph, chosen, interface)

@@ -38,6 +38,7 @@ class Sizes:
     def __init__(self, graph: Graph, trace: Trace) -> None:
         self.sources: list[SymbolSource] = []
         self.integers: set[_core.Expr] = set()  # Those that operators get, which must fit 64 bits.
+        self.largest: list[int] = []  # The upper bounds of the first symbols, or 0 for one that has none.
         self._graph = graph
         self._hints = {size: sympy.Integer(known.hint) for size, known in trace.known.items()}
         self._converted: dict[sympy.Expr, Size] = {}
@@ -46,6 +47,7 @@ class Sizes:
             if not self.can_convert(size) and _fits(trace.known[size].hint):
                 self._converted[size] = graph.symbol(trace.known[size].hint, trace.known[size].lowest)
                 self.sources.append(source)
+                self.largest.append(trace.known[size].highest or 0)
 
     def follows_from_arguments(self, size: sympy.Expr) -> bool:
         return bool(size.xreplace(self._hints).is_Integer)

@@ -82,7 +82,7 @@ struct Sizes {
 double typical(const Expr& size, std::initializer_list<std::int64_t> limits, Facts& facts) {
   if (const auto constant = size.as_constant()) return static_cast<double>(*constant);
   const auto* limit =
-      std::ranges::find_if(limits, [&](std::int64_t each) { return facts.holds(at_most(size, each)); });
+      std::ranges::find_if(limits, [&](std::int64_t each) { return !facts.is_large(size, each + 1); });
   return static_cast<double>(limit != limits.end() ? *limit : 4 * std::max(limits));
 }
 
@@ -230,7 +230,7 @@ bool prefers_one_kernel(Work work, const Target& target) {
   Expr seen = is_uneven(work) ? min(work.rows(), work.columns()) : work.rows();
   if (scores.earliest && scores.latest) seen = min(seen, *scores.latest - *scores.earliest + 1);
   const bool are_costly = scores.change || has_dropout(work.op) || !uses_wgmma;
-  return target.facts.holds(at_most((are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1), seen));
+  return target.facts.is_large(seen, (are_costly ? 256 : 1024) * (is_uneven(work) ? 2 : 1));
 }
 
 std::vector<Tiling> choose_tilings(const Work& work, const Target& target) {

@@ -38,7 +38,7 @@ std::vector<Expr> strides_for_result(const Shape& shape, const Target& target) {
   // The gaps would keep a reader from taking short rows as one.
   constexpr int shortest_padded_row = 64;
   const bool is_padded =
-      !target.facts.is_multiple(shape.back(), 8) && target.facts.at_least(shape.back(), shortest_padded_row);
+      !target.facts.is_multiple(shape.back(), 8) && target.facts.is_large(shape.back(), shortest_padded_row);
   return is_padded ? aligned_strides(shape) : contiguous_strides(shape);
 }
 

@@ -97,7 +97,7 @@ std::optional<Work> find_work(const Gemm& gemm, const Segment* producer, Facts& 
   const term::Matmul &first = work.product(),
                      &last = product_at(work.segment, work.passes.front().products.back());
   if (!is_plain(first) || !is_plain(last) || first.left != last.left || first.depth != last.depth ||
-      !facts.at_least(row_limit, rows.extent()) || !is_k_major(first.left, facts) ||
+      facts.is_large(rows.extent(), row_limit + 1) || !is_k_major(first.left, facts) ||
       !facts.at_least(largest_extent, max(first.depth, batch.extent() * columns.extent())))
     return {};
   work.most_rows =
