@@ -21,7 +21,8 @@ enum class Reducer : std::uint8_t {
   MaxAndSumExp,
   LogSumExp,
   Ascending,
-  Descending
+  Descending,
+  Custom
 };
 
 // Results have the operand's dtype, but for positions. Max and Min of booleans are `any` and `all`.
@@ -33,6 +34,7 @@ enum class Reducer : std::uint8_t {
 //   Ascending, Descending
 //                    for sorts: a value and the int64 position that it came from. NaN is the greatest, and
 //                    of equals the first comes first
+//   Custom           for scans: one result for each operand, by an op::Combiner. It is in custom_reducer.cuh
 struct ReducerTraits {
   Reducer reducer;
   std::string_view name;
@@ -55,6 +57,7 @@ inline constexpr ReducerTraits reducer_table[] = {
     {Reducer::LogSumExp,    "log_sum_exp",     "LogSumExp",    1, false, 1},
     {Reducer::Ascending,    "ascending",       "",             2, true,  2},
     {Reducer::Descending,   "descending",      "",             2, true,  2},
+    {Reducer::Custom,       "custom",          "Custom",       0, false, 0},
 };
 // clang-format on
 static_assert(rows_follow_enum_order(reducer_table, &ReducerTraits::reducer));

@@ -123,6 +123,7 @@ void bind_graph(nb::module_& module) {
       .def("assign_slice", &GraphBuilder::assign_slice)
       .def("reduce", &GraphBuilder::reduce)
       .def("scan", &GraphBuilder::scan)
+      .def("scan_with", &GraphBuilder::scan_with)
       .def("sort", &GraphBuilder::sort)
       .def("matmul", &GraphBuilder::matmul, nb::arg("left"), nb::arg("right"), nb::arg("bias").none(),
            nb::arg("dtype"), nb::arg("allows_tf32"))

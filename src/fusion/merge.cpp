@@ -36,7 +36,9 @@ bool overwrites_safely(const Segment& segment) {
   return std::ranges::all_of(segment.stores,
                              [&](const Store& store) { return is_safe(store.value, store.domain); }) &&
          std::ranges::all_of(segment.find<term::Combine>(), [&](TermId id) {
-           return is_safe(segment[id].operands.front(), segment.combine(id).domain);
+           return std::ranges::all_of(segment[id].operands, [&](TermId operand) {
+             return is_safe(operand, segment.combine(id).domain);
+           });
          });
 }
 

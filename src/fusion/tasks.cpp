@@ -245,15 +245,17 @@ class TaskMaker {
       if (op.is_scan || traits(op.reducer).has_position)
         op.position = op.position * extents[axis] + point[axis];
     }
+    if (const auto* scan = node.as<op::Scan>()) op.combiner = scan->combiner;
     const auto* sort = node.as<op::Sort>();
     if (sort != nullptr) op.count = node.shape[sort->axis], op.is_stable = sort->is_stable;
     const Expr has_result = op.count ? less(op.position, *op.count) : 1;
 
     SegmentBuilder builder(extents);
     Inliner inliner(graph_, memory_, builder);
-    const TermId operand = inliner.value(node.operands.front(), point, is_empty(extents) ? 0 : 1);
-    const TermId combined =
-        builder.add(op, sort != nullptr ? node.dtype : computed_as(node.dtype), {operand});
+    std::vector<TermId> operands;
+    for (const NodeId operand : node.operands)
+      operands.push_back(inliner.value(operand, point, is_empty(extents) ? 0 : 1));
+    const TermId combined = builder.add(op, sort != nullptr ? node.dtype : computed_as(node.dtype), operands);
     const Axes domain = builder.segment()[combined].axes;
     std::vector<Expr> result_point;
     for (const int axis : domain.list()) result_point.push_back(point[axis]);

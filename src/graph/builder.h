@@ -54,6 +54,8 @@ class GraphBuilder {
   // These return the reducer's results. Narrow floats must be cast to float32 first.
   std::vector<NodeId> reduce(NodeId x, Reducer reducer, std::vector<int> axes);
   std::vector<NodeId> scan(NodeId x, Reducer reducer, int axis);
+  // `function` takes one element of each of `xs`, and then a later one of each. It gives one for each.
+  std::vector<NodeId> scan_with(const std::vector<NodeId>& xs, const Graph& function, int axis);
   // The `count` first values in order, and their positions. `count` is at most the axis's extent.
   std::vector<NodeId> sort(NodeId x, Reducer reducer, int axis, const Expr& count, bool is_stable);
 

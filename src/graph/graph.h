@@ -87,10 +87,28 @@ struct Reduce {
   auto operator<=>(const Reduce&) const = default;
 };
 
+// An associative function of two tuples of numbers, which gives a third. Its values are numbered: those of
+// the earlier tuple, those of the later, and then one for each step. None is a narrow float.
+struct Combiner {
+  struct Step {
+    std::variant<Constant, Elementwise, Cast> op;
+    DType dtype;
+    std::vector<int> operands = {};
+    auto operator<=>(const Step&) const = default;
+  };
+  std::vector<DType> dtypes;  // Of a tuple.
+  std::vector<Step> steps = {};
+  std::vector<int> results = {};
+
+  DType dtype_of(int value) const;
+  auto operator<=>(const Combiner&) const = default;
+};
+
 // Inclusive, along one axis.
 struct Scan {
   Reducer reducer;
   int axis;
+  Combiner combiner = {};  // For Reducer::Custom. The operands, all of one shape, are then its tuple.
   auto operator<=>(const Scan&) const = default;
 };
 

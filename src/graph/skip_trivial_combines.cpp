@@ -44,6 +44,7 @@ Graph skip_trivial_combines(const Graph& graph) {
     if (count == 0 || (which->position == 1 && traits(reducer).has_position)) {
       return add(make_constant(result_of_nothing(reducer, which->position, node.dtype), node.dtype), {});
     }
+    if (reducer == Reducer::Custom) return combined.operands[which->position];
     const NodeId only = add(op::View{index}, combined.operands);
     return which->position == 0 ? only : add(op::Elementwise{ScalarOp::Sub}, {only, only});
   });

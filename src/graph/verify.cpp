@@ -56,11 +56,40 @@ Flaw check_view(const Graph& graph, const Node& node, const op::View& view) {
 
 Flaw check_reducer(Reducer reducer, DType dtype) {
   if (sorts(reducer)) return concat("only a sort can be ", traits(reducer).name);
+  if (reducer == Reducer::Custom) return "only a scan can have a combiner";
   if (is_narrow_float(dtype) || is_float8(dtype))
     return concat("cast ", dtype, " to float32 before a reduction or a scan");
   const bool needs_floats =
       reducer == Reducer::Moments || reducer == Reducer::MaxAndSumExp || reducer == Reducer::LogSumExp;
   if (needs_floats && !is_float(dtype)) return concat(traits(reducer).name, " is not defined for ", dtype);
+  return {};
+}
+
+// Its steps are held to the rules for nodes.
+Flaw check_combiner(const Graph& graph, const Node& scan, const op::Combiner& combiner) {
+  const std::size_t count = combiner.dtypes.size();
+  if (count == 0 || scan.operands.size() != count || combiner.results.size() != count)
+    return "a combiner gives one result for each operand";
+  Graph function;
+  for (std::size_t i = 0; i < 2 * count; ++i) {
+    const Node& operand = graph[scan.operands[i % count]];
+    if (operand.dtype != combiner.dtypes[i % count] || operand.shape != scan.shape)
+      return "the operands of a scan must have its shape, and its combiner's dtypes";
+    if (Flaw flaw = check_reducer(Reducer::Sum, operand.dtype)) return flaw;
+    function.add({op::Constant{}, operand.dtype});
+  }
+  for (const op::Combiner::Step& step : combiner.steps) {
+    Node node{std::visit([](const auto& op) { return Op(op); }, step.op), step.dtype};
+    for (const int operand : step.operands) node.operands.push_back(static_cast<NodeId>(operand));
+    if (is_narrow_float(step.dtype) || (node.is<op::Cast>() && node.operands.size() != 1))
+      return "a step of a combiner is malformed";
+    if (Flaw flaw = verify(function, function.add(std::move(node)))) return flaw;
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    const int result = combiner.results[i];
+    if (result < 0 || result >= std::ssize(function.nodes) || combiner.dtype_of(result) != combiner.dtypes[i])
+      return "the results of a combiner must have its operands' dtypes";
+  }
   return {};
 }
 
@@ -190,7 +219,10 @@ Flaw verify(const Graph& graph, NodeId id) {
             if (std::ranges::adjacent_find(op.axes) != op.axes.end()) return Flaw("an axis is reduced twice");
             return check_reducer(op.reducer, node.dtype);
           },
-          [&](const op::Scan& op) { return check_reducer(op.reducer, node.dtype); },
+          [&](const op::Scan& op) {
+            return op.reducer == Reducer::Custom ? check_combiner(graph, node, op.combiner)
+                                                 : check_reducer(op.reducer, node.dtype);
+          },
           [&](const op::Sort& op) {
             if (is_float8(node.dtype)) return Flaw(concat("cast ", node.dtype, " to float32 before a sort"));
             return unless(sorts(op.reducer), "a sort is ascending or descending");

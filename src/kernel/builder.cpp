@@ -85,6 +85,15 @@ Value KernelBuilder::lambda(std::string_view hint, std::vector<Parameter> parame
   return procedure(hint, std::move(parameters), [&] { emit(statement::Return{result()}); });
 }
 
+Value KernelBuilder::pure_lambda(std::string_view hint, std::vector<Parameter> parameters,
+                                 const std::function<Value()>& result) {
+  const std::string name = unique(hint);
+  Block body = collect([&] { emit(statement::Return{result()}); });
+  // At the top, since the type of something in shared memory may name it.
+  shared_declarations_.emplace_back(statement::Lambda{name, std::move(parameters), std::move(body), true});
+  return word(name);
+}
+
 Value KernelBuilder::procedure(std::string_view hint, std::vector<Parameter> parameters, const Body& body) {
   const std::string name = unique(hint);
   emit(statement::Lambda{name, std::move(parameters), collect(body)});

@@ -62,6 +62,8 @@ class KernelBuilder {
 
   Value lambda(std::string_view hint, std::vector<Parameter> parameters,
                const std::function<Value()>& result);
+  Value pure_lambda(std::string_view hint, std::vector<Parameter> parameters,
+                    const std::function<Value()>& result);
   Value procedure(std::string_view hint, std::vector<Parameter> parameters, const Body& body);
 
   // Statements.

@@ -110,6 +110,7 @@ struct Lambda {
   std::string name;
   std::vector<Parameter> parameters;
   Block body;
+  bool is_pure = false;  // It sees none of them, so its type alone says what it does.
 };
 
 struct Comment {

@@ -86,7 +86,7 @@ class Printer {
   void operator()(const statement::Evaluate& s) { line(print(s.value), ";"); }
   void operator()(const statement::Return& s) { line("return", s.value ? " " + print(*s.value) : "", ";"); }
   void operator()(const statement::Lambda& s) {
-    line("const auto ", s.name, " = [&](",
+    line("const auto ", s.name, s.is_pure ? " = [](" : " = [&](",
          join(s.parameters, ", ", [](const Parameter& p) { return p.type + " " + p.name; }), ") {");
     indented(s.body);
     line("};");

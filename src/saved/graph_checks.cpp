@@ -90,7 +90,10 @@ class Checker {
   }
 
   bool suits(const op::Scan& op) const {
-    return has_operands(1) && is_like(operand(0)) && is_index(op.axis, node_->shape.size());
+    const bool has_combiner = op.reducer == Reducer::Custom;
+    return has_combiner == (op.combiner != op::Combiner{}) &&
+           has_operands(std::max<std::size_t>(op.combiner.dtypes.size(), 1)) && is_like(operand(0)) &&
+           is_index(op.axis, node_->shape.size());
   }
 
   bool suits(const op::Sort& op) const {
@@ -107,7 +110,11 @@ class Checker {
     };
     return std::visit(Overloaded{
                           [&](const op::Reduce& reduce) { return is_result_of(reduce.reducer); },
-                          [&](const op::Scan& scan) { return is_result_of(scan.reducer); },
+                          [&](const op::Scan& scan) {
+                            if (scan.reducer != Reducer::Custom) return is_result_of(scan.reducer);
+                            return is_index(op.position, operand(0).operands.size()) &&
+                                   is_like(graph_[operand(0).operands[op.position]]);
+                          },
                           [&](const op::Sort& sort) { return is_result_of(sort.reducer); },
                           [&](const op::Attention& attention) {
                             return node_->shape.size() == 4 &&

@@ -32,7 +32,12 @@ template <> constexpr auto form<View> = form_of<View>("view",
     Field{"index", &View::index}, Field{"extents", &View::extents}, Field{"wraps_negative", &View::wraps_negative});
 template <> constexpr auto form<Choose> = form_of<Choose>("choose", Field{"conditions", &Choose::conditions});
 template <> constexpr auto form<Reduce> = form_of<Reduce>("reduce", Field{"reducer", &Reduce::reducer}, Field{"axes", &Reduce::axes});
-template <> constexpr auto form<Scan> = form_of<Scan>("scan", Field{"reducer", &Scan::reducer}, Field{"axis", &Scan::axis});
+template <> constexpr auto form<Combiner::Step> = form_of<Combiner::Step>("",
+    Field{"op", &Combiner::Step::op}, Field{"dtype", &Combiner::Step::dtype}, Field{"operands", &Combiner::Step::operands});
+template <> constexpr auto form<Combiner> = form_of<Combiner>("",
+    Field{"dtypes", &Combiner::dtypes}, Field{"steps", &Combiner::steps}, Field{"results", &Combiner::results});
+template <> constexpr auto form<Scan> = form_of<Scan>("scan",
+    Field{"reducer", &Scan::reducer}, Field{"axis", &Scan::axis}, Field{"combiner", &Scan::combiner});
 template <> constexpr auto form<Sort> = form_of<Sort>("sort",
     Field{"reducer", &Sort::reducer}, Field{"axis", &Sort::axis}, Field{"is_stable", &Sort::is_stable});
 template <> constexpr auto form<Matmul> = form_of<Matmul>("matmul", Field{"allows_tf32", &Matmul::allows_tf32});

@@ -12,13 +12,29 @@ namespace warpweld {
 namespace {
 
 constexpr std::string_view name = "scan";
-constexpr int most_item_bytes = 32;
+constexpr int most_item_bytes = 32;  // Of scans that share a kernel.
+constexpr int most_custom_bytes = 128;
+
+// A combiner of the user's need not commute, and may have many values.
+bool has_combiner(const Segment& segment) {
+  return std::ranges::any_of(segment.find<term::Combine>(),
+                             [&](TermId id) { return segment.combine(id).reducer == Reducer::Custom; });
+}
+
+// Down columns a thread has four more states for each lane, so few lanes leave registers for more steps.
+int narrowed(int width, const Segment& segment, Direction direction) {
+  if (!has_combiner(segment)) return width;
+  const int vector_states = direction == Direction::Rows ? 96 : 48;  // In bytes.
+  const int fitting = vector_states / state_bytes(segment, segment.find<term::Combine>());
+  return static_cast<int>(power_of_two_below(clamped(fitting, 1, width)));
+}
 
 std::optional<Refusal> object_to(const Segment& segment, const std::vector<TermId>& scans) {
   const auto is_scan = [&](TermId id) { return segment.combine(id).is_scan; };
   if (std::ranges::none_of(scans, is_scan)) return Refusal{"it has no scan"};
   if (!std::ranges::all_of(scans, is_scan)) return Refusal{"it has both a scan and a reduction"};
-  if (state_bytes(segment, scans) > most_item_bytes) return Refusal{"it has too many scans at once"};
+  if (state_bytes(segment, scans) > (scans.size() == 1 ? most_custom_bytes : most_item_bytes))
+    return Refusal{"it has too many scans at once"};
   const Expr position = flatten(segment, segment.combine(scans.front()).along, coordinates(segment.extents));
   for (const TermId id : scans) {
     if (segment.combine(id).domain != segment.all() || segment.combine(id).position != position)
@@ -39,7 +55,9 @@ class ScanPlanner {
         device_(target.device),
         is_rows_(geometry.direction == Direction::Rows),
         full_width_(vector_width(segment, target.facts)),
-        base_{is_rows_ ? full_width_ : column_width(segment, geometry, target.facts)},
+        commutes_(!has_combiner(segment)),
+        aligned_width_(is_rows_ ? full_width_ : column_width(segment, geometry, target.facts)),
+        base_{narrowed(aligned_width_, segment, geometry.direction)},
         step_bytes_(state_bytes(segment, segment.find<term::Combine>()) * base_.width),
         loaded_bytes_(std::max(major_load_bytes(segment), 1) * base_.width),
         filling_threads_(std::int64_t{device_.multiprocessors} * 1024) {
@@ -51,9 +69,10 @@ class ScanPlanner {
 
   std::vector<ScanPlan> plans() && {
     if (is_rows_) {
-      if (device_.has_cooperative_launch) add_turns();
+      if (device_.has_cooperative_launch && commutes_) add_turns();
       for (const Budget budget : {Budget{64, 256}, {32, 512}, {64, 128}, {16, 256}}) add_rows(budget);
     } else {
+      if (!commutes_) add_columns({192, 256});  // Each thread merges the total of every line.
       for (const Budget budget : {Budget{128, 512}, {128, 256}, {64, 1024}, {16, 256}}) add_columns(budget);
     }
     return std::move(plans_);
@@ -93,11 +112,11 @@ class ScanPlanner {
       threads /= 2;
     // Where rows split sectors, two warps store each half. They had better be in one block, and keep in step
     // at its barrier: wide strips, with at least two lines and short tiles.
-    const bool splits_sectors = base_.width < std::min(full_width_, 8);
+    const bool splits_sectors = aligned_width_ < std::min(full_width_, 8);
     const int cache_line = 8 * full_width_ / base_.width;
     const std::int64_t filling_strip =
         power_of_two_below(across_ * 4 / (std::int64_t{3} * device_.multiprocessors));
-    const int widest = std::max(splits_sectors ? threads / 2 : 2 * cache_line, cache_line);
+    const int widest = std::max(splits_sectors ? threads / 2 : (commutes_ ? 2 : 1) * cache_line, cache_line);
     const int narrowest = clamped(across_, 1, clamped(filling_strip, cache_line, widest));
     if (splits_sectors)
       steps = std::min(
@@ -120,6 +139,8 @@ class ScanPlanner {
     const int idle_below = device_.multiprocessors * (is_rows_ && tiles >= 32 ? 2 : 1);
     if (teams * 3 < idle_below && tiles >= 8 && (!is_rows_ || team.down == 1))
       team.blocks = clamped(tiles / 2, 1, std::int64_t{4} * device_.multiprocessors / teams);
+    // A member of the team then fetches the total of one earlier chunk, which keeps them in order.
+    if (!commutes_) team.blocks = std::min(team.blocks, (is_rows_ ? team.across : team.down) + 1);
     plans_.push_back({geometry_, team, steps});
   }
 
@@ -127,6 +148,8 @@ class ScanPlanner {
   const Device& device_;
   bool is_rows_;
   int full_width_;
+  bool commutes_;
+  int aligned_width_;
   Team base_;
   int step_bytes_, loaded_bytes_;  // Of one vector: its items, and its loads.
   std::int64_t filling_threads_;   // So many keep memory busy.

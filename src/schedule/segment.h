@@ -114,7 +114,8 @@ struct Combine {
 
   // Only so many first points have a sort's results, or take part in a reduction that has merged with it.
   std::optional<Expr> count = {};
-  bool is_stable = false;  // See op::Sort.
+  bool is_stable = false;      // See op::Sort.
+  op::Combiner combiner = {};  // See op::Scan.
   auto operator<=>(const Combine&) const = default;
 };
 

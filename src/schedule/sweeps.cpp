@@ -211,14 +211,19 @@ std::optional<Sweeps> as_column_groups(const Segment& segment, const Sweeps& row
 }
 
 int state_bytes(const Segment& segment, const std::vector<TermId>& combines) {
-  const auto value_bytes = [&](TermId id) {
-    return traits(segment.combine(id).reducer).has_position ? 8 : std::max(4, size_of(segment[id].dtype));
-  };
   int alignment = 4, bytes = 0;
-  for (const TermId id : combines) alignment = std::max(alignment, value_bytes(id));
-  for (const TermId id : combines)
-    bytes += static_cast<int>(round_up(
-        std::int64_t{value_bytes(id)} * traits(segment.combine(id).reducer).state_values, alignment));
+  std::vector<int> sizes;
+  for (const TermId id : combines) {
+    const term::Combine& combine = segment.combine(id);
+    int value_bytes = traits(combine.reducer).has_position ? 8 : std::max(4, size_of(segment[id].dtype));
+    for (const DType dtype : combine.combiner.dtypes) value_bytes = std::max(value_bytes, size_of(dtype));
+    const int values = combine.reducer == Reducer::Custom
+                           ? static_cast<int>(combine.combiner.dtypes.size()) + 1
+                           : traits(combine.reducer).state_values;
+    alignment = std::max(alignment, value_bytes);
+    sizes.push_back(values * value_bytes);
+  }
+  for (const int size : sizes) bytes += static_cast<int>(round_up(size, alignment));
   return bytes;
 }
 

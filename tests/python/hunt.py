@@ -31,6 +31,7 @@ SEARCHES = {
     "stencils": "random_stencils",
     "shapes": "random_shapes",
     "sizes": "random_sizes",
+    "scans": "random_scans",
     "modules": "random_modules",
     "attention": "random_attention",
     "caches": "random_caches",

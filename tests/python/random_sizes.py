@@ -77,7 +77,9 @@ def run(name, options):
                 problems = problems_of(got, want, results, args, backward, 10, strides=False)
             except Exception as error:
                 problems = [describe(error)]
-            failures += [f"{args[0].dtype} {list(args[0].shape)}, {backward=}, {target}: {p}" for p in problems[:1]]
+            failures += [
+                f"{args[0].dtype} {list(args[0].shape)}, {backward=}, {target}: {p}" for p in problems[:1]
+            ]
             if problems or compat.count_graphs() > graphs:
                 counts["failed" if problems else "right in a new graph"] += 1
             else:

@@ -23,7 +23,9 @@ def test_one_general_variant_serves_all_smaller_sizes(new):
     fast = compile(norm, dynamic=True, specialise="never")
     fast(new.normal(40, 1000))
     before = kernels_asked_for()
-    check_calls(norm, [(new.normal(*shape),) for shape in ((2, 3), (33, 64), (64, 1021))], compiled=fast, exact=True)
+    check_calls(
+        norm, [(new.normal(*shape),) for shape in ((2, 3), (33, 64), (64, 1021))], compiled=fast, exact=True
+    )
     assert kernels_asked_for() == before
     check_calls(norm, [(new.normal(3, 5000),)], compiled=fast, exact=True)
     assert kernels_asked_for() > before

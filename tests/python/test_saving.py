@@ -12,6 +12,7 @@ from torch.export import Dim, export
 from torch.utils import _pytree as pytree
 
 import random_saved
+import random_scans
 import warpweld
 from harness import BF16, F16, assert_same, counted, run_python
 from saved_models import scaling
@@ -336,6 +337,11 @@ def test_tile_kernels_keep_their_workspaces_roles_and_cpp(new, saved):
 def test_sampling_needs_no_aten(new, saved):
     model = Lambda(lambda _, x: (*x.topk(3), x.sort(descending=True).values))
     check(saved(model, new.normal(2, 40), options={"strict": True}), model, new.normal(2, 40), exact=True)
+
+
+def test_a_scan_keeps_its_combiner(new, saved):
+    model = Lambda(lambda _, x: random_scans.scan(random_scans.segmented, (x > 5, x), 1)[1])
+    check(saved(model, new.whole(2, 40)), model, new.whole(2, 40), exact=True, strides=False)
 
 
 def test_explain_reports_what_a_call_launches(new, saved, path):

@@ -156,3 +156,11 @@ def test_a_region_may_find_a_size(new):
 def test_random_selections(device, seed):
     counts, failures = random_selections.run(str(seed), SimpleNamespace(device=device))
     assert not failures and "right in ATen" not in counts, failures
+
+
+def test_explain_takes_in_pieces_what_dynamo_fails_to_trace_whole(new):
+    def fn(x):
+        torch._check_tensor_all_with(ValueError, x.sum() == 6, lambda: "as transformers checks its inputs")
+        return x.exp()
+
+    assert any("exp" in kernel.name for kernel in warpweld.explain(fn, new.of([1, 2, 3])).kernels)

@@ -246,6 +246,9 @@ def is_region(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() == "invoke_subgraph"
 
 
+associative_scan: Any = torch.ops.higher_order.associative_scan
+
+
 def is_foreach_map(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() == "foreach_map"
 
@@ -430,6 +433,9 @@ def default_devices() -> tuple[torch.device, ...] | None:
 
 
 GraphBreak = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
+
+# Also what Dynamo fails with in some programs only if it must not break the graph, as after an unused `.item()`.
+NoWholeGraph = (*GraphBreak, torch._dynamo.exc.InternalTorchDynamoError)
 
 # By these a backend has Dynamo trace again, or leave the frame alone.
 RequestToDynamo = (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame)

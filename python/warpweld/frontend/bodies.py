@@ -10,7 +10,12 @@ from warpweld.compat.aot import Convention
 from warpweld.frontend import effects
 from warpweld.frontend.faults import Resilient
 from warpweld.frontend.islands import Island, outline_islands
+from warpweld.lowering.combiners import Combiner
 from warpweld.options import Options
+
+
+def _read(module: fx.GraphModule) -> trace.Trace:
+    return trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
 
 
 class Body(nn.Module):
@@ -24,7 +29,7 @@ class Body(nn.Module):
 
     @staticmethod
     def of(module: fx.GraphModule, options: Options) -> "Body":
-        graph = trace.read(module, [None] * len(module.graph.find_nodes(op="placeholder")))
+        graph = _read(module)
         compile_bodies(graph, options)
         outline_islands(graph, Convention("inference"), options)
         return Body(
@@ -43,8 +48,20 @@ class Body(nn.Module):
         return results[0] if self._has_one_result else tuple(results)
 
 
+def _attach_combiners(graph: trace.Trace) -> None:
+    """A combiner is part of its scan's kernel, so it becomes an argument of that step."""
+    holders = set()
+    for step in graph.steps:
+        if step.target is compat.associative_scan and not effects.is_barrier(step):
+            holders.add(holder := step.args[0])
+            step.args = Combiner(_read(holder.target)), *step.args[1:]
+            step.inputs = tuple(each for each in step.inputs if each is not holder)
+    graph.steps = [step for step in graph.steps if step not in holders]
+
+
 def compile_bodies(graph: trace.Trace, options: Options) -> None:
     """One with an effect stays as it is, since only a whole graph knows how to keep their order."""
+    _attach_combiners(graph)
     compiled: dict[fx.GraphModule, Body] = {}
     for step in graph.steps:
         if compat.is_control_flow(step.target) and not effects.is_barrier(step):

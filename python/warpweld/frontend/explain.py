@@ -106,7 +106,7 @@ def capture_passes(
         compat.differentiable_on_meta(),
         contextlib.suppress(_Stopped),
     ):
-        with contextlib.suppress(*compat.GraphBreak):
+        with contextlib.suppress(*compat.NoWholeGraph):
             compat.call_compiled(fn, args, kwargs, record_and_stop, fullgraph=True)
             return found
         # What follows a graph break can be traced only once what precedes it has run.

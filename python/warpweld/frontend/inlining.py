@@ -1,4 +1,4 @@
-"""Higher-order operators that only say how their graph may be compiled. Traced through, it fuses like any other code."""
+"""Higher-order operators that are traced through, so that they fuse like any other code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from warpweld import compat
+from warpweld.frontend.associative_scans import make_differentiable
 
 
 def call_graph(graph: Callable[..., Any], *operands: Any) -> Any:
@@ -19,5 +20,7 @@ def inline_graphs(root: torch.nn.Module) -> None:
         nodes = [node for node in module.graph.nodes if compat.is_foreach_map(node.target)]
         for node in nodes:
             node.target, node.kwargs = call_graph, {}
+        scans = [node for node in module.graph.nodes if node.target is compat.associative_scan]
+        nodes += [node for node in scans if make_differentiable(module, node)]
         if nodes:
             module.recompile()

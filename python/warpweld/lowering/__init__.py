@@ -4,6 +4,7 @@ from warpweld.lowering import (  # noqa: F401
     activations,
     bags,
     bit_casts,
+    combiners,
     complex_numbers,
     convolutions,
     corrections,

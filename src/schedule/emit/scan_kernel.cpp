@@ -165,7 +165,9 @@ class ScanKernel {
       const auto assign = [&] {
         for (std::size_t k = 0; k < scans_.size(); ++k) {
           const term::Combine& combine = segment.combine(scans_[k]);
-          std::vector<Value> fields = {lane[segment[scans_[k]].operands.front()]};
+          std::vector<Value> fields;
+          for (const TermId operand : segment[scans_[k]].operands) fields.push_back(lane[operand]);
+          if (combine.reducer == Reducer::Custom) fields = {word("1"), braces(fields)};
           if (traits(combine.reducer).has_position)
             fields.push_back(b_.integer(lane.at(inside, combine.position)));
           b_.assign(item(k), braces(fields));
