@@ -234,11 +234,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
-    options = parse_options()
-    rows = [
-        {"name": name, "contender": c} for name in options.only for c in ("warpweld-graphs", *options.against)
-    ]
+def run_rows(
+    rows: list[Row],
+    measure: Callable[[str, str, bool], Row],
+    describe: Callable[[Row, bool], str],
+    options: argparse.Namespace,
+) -> int:
+    """Measures, prints and writes each. Returns the exit status."""
     worker = Worker(functools.partial(set_up, options.dry_run))
     with open(options.out, "w") as out:
         for row in rows:
@@ -254,6 +256,14 @@ def main() -> int:
             print(json.dumps(row), file=out, flush=True)
     worker.stop()
     return 1 if any("failed" in row for row in rows) else 0
+
+
+def main() -> int:
+    options = parse_options()
+    rows = [
+        {"name": name, "contender": c} for name in options.only for c in ("warpweld-graphs", *options.against)
+    ]
+    return run_rows(rows, measure, describe, options)
 
 
 if __name__ == "__main__":
