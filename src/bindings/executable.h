@@ -28,7 +28,7 @@ struct ExternalCall {
   // Takes the run's context, the operands and the sizes. Returns a tensor or a sequence.
   nb::object function;
   bool is_fallback = false;
-  std::shared_ptr<const saved::TileCaller> tile = {};  // In place of the function, in a saved model.
+  std::shared_ptr<const saved::TileCaller> tile = {};  // In place of the function.
 };
 
 // What the graph takes for granted of its symbols, and PyTorch does not guard.

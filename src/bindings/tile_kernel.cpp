@@ -7,9 +7,11 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "bindings/dlpack.h"
+#include "bindings/executable.h"
 #include "bindings/pytorch.h"
 #include "program/stack_arena.h"
 #include "program/tile_program.h"
+#include "saved/tile_caller.h"
 
 namespace warpweld::bindings {
 namespace {
@@ -173,14 +175,23 @@ class TileKernel {
       : runtime_(runtime),
         pytorch_(pytorch),
         callbacks_(callbacks),
-        program_(
+        program_(std::make_shared<TileProgram>(
             runtime, TileContract(std::move(definition), std::move(outputs)),
-            {.debug = debug, .device = emulated ? std::optional(device_named(*emulated)) : std::nullopt}),
+            ProgramOptions{.debug = debug,
+                           .device = emulated ? std::optional(device_named(*emulated)) : std::nullopt})),
         results_(results),
         is_tensor_(std::move(is_tensor)),
         flavor_(debug ? Flavor::Debug : Flavor::Release) {}
 
-  const TileProgram& program() const { return program_; }
+  const TileProgram& program() const { return *program_; }
+
+  // A step of a graph, which enters no Python frame. `use` is a TileUse in JSON.
+  ExternalCall as_external_call(const std::string& use) const {
+    return {.tile = std::make_shared<saved::TileCaller>(
+                runtime_, saved::decode_tile_use(saved::Json::parse(use, "a call of a tile kernel")),
+                program_,
+                [&callbacks = callbacks_](const std::string& message) { callbacks.warn(message); })};
+  }
 
   // NotImplemented if the arguments are too many or too few, or if PyTorch must see the call.
   nb::object try_run(const nb::tuple& given) const {
@@ -193,12 +204,12 @@ class TileKernel {
   }
 
   nb::object run(const nb::tuple& given, Library library) const {
-    Arguments arguments(program_.contract(), pytorch_);
+    Arguments arguments(program_->contract(), pytorch_);
     read(given, arguments);
     TileCall call = arguments.call();
     if (!arguments.has_tensors()) call.ordinal = nb::cast<int>(callbacks_.default_place());
     PythonHost host(pytorch_, callbacks_, library, results_);
-    program_.run(call, host);
+    program_->run(call, host);
     mark_written(given);
     return host.result();
   }
@@ -215,7 +226,7 @@ class TileKernel {
     const std::vector<KernelSource> kernels = lower(given, device);
     const nb::gil_scoped_release unlocked;
     std::vector<const Binary*> compiled;
-    for (const tile::Function& function : program_.contract().definition().kernels)
+    for (const tile::Function& function : program_->contract().definition().kernels)
       compiled.push_back(&compile_tile_kernel(runtime_, function, kernels[compiled.size()], device, flavor_));
     return compiled;
   }
@@ -229,7 +240,7 @@ class TileKernel {
   }
 
   void mark_written(const nb::tuple& given) const {
-    const TileContract& contract = program_.contract();
+    const TileContract& contract = program_->contract();
     for (std::size_t i = 0, input = 0; i < is_tensor_.size(); ++i) {
       if (is_tensor_[i] && contract.is_written(contract.inputs()[input++]) &&
           !PyCapsule_CheckExact(given[i].ptr()))
@@ -249,17 +260,17 @@ class TileKernel {
   }
 
   std::vector<KernelSource> lower(const std::optional<nb::tuple>& given, const Device& device) const {
-    if (!given) return program_.sources(nullptr, device);
-    Arguments arguments(program_.contract(), pytorch_);
+    if (!given) return program_->sources(nullptr, device);
+    Arguments arguments(program_->contract(), pytorch_);
     read(*given, arguments);
     const TileCall call = arguments.call();
-    return program_.sources(&call, device);
+    return program_->sources(&call, device);
   }
 
   Runtime& runtime_;
   const PyTorch& pytorch_;
   const Callbacks& callbacks_;
-  TileProgram program_;
+  std::shared_ptr<const TileProgram> program_;
   std::size_t results_;
   std::vector<bool> is_tensor_;
   Flavor flavor_;
@@ -290,7 +301,7 @@ std::vector<bool> written_tensors(const TileKernel& kernel) {
 
 auto symbol_sources(const TileKernel& kernel) {
   std::vector<std::tuple<int, std::size_t, std::size_t, bool, std::int64_t>> sources;
-  for (const SymbolSource& source : kernel.program().contract().symbol_sources())
+  for (const auto& source : kernel.program().contract().symbol_sources())
     sources.emplace_back(source.symbol, source.input, source.axis, source.is_stride, source.factor);
   return sources;
 }
@@ -314,6 +325,7 @@ void bind_tile_kernel(nb::module_& module) {
       .def(nb::init<Runtime&, const PyTorch&, const Callbacks&, TileDefinition, std::vector<std::size_t>,
                     std::size_t, std::vector<bool>, bool, const std::optional<std::string>&>(),
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def("as_external_call", &TileKernel::as_external_call)
       .def("try_run", &TileKernel::try_run)
       .def(
           "run",

@@ -57,6 +57,8 @@ std::string_view name_in_files(MatmulMode mode) {
 
 Manifest decode_manifest(const Json& json) { return decoded<Manifest>(json); }
 
+TileUse decode_tile_use(const Json& json) { return decoded<TileUse>(json); }
+
 std::vector<std::size_t> written_inputs(const Manifest& manifest) {
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < manifest.tensors.size(); ++i) {

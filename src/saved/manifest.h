@@ -86,6 +86,7 @@ struct Manifest {
 };
 
 Manifest decode_manifest(const Json& json);
+TileUse decode_tile_use(const Json& json);
 
 // Those of the graph's inputs that a call changes, by position.
 std::vector<std::size_t> written_inputs(const Manifest& manifest);

@@ -29,19 +29,23 @@ struct Arguments {
 
 class Adapter final : public TileHost {
  public:
-  Adapter(Host& host, References& outputs) : host_(host), outputs_(outputs) {}
+  Adapter(Host& host, References& outputs, const MessageHandler& warn)
+      : host_(host), outputs_(outputs), warn_(warn) {}
 
   bool enter(int) override { return true; }
   std::byte* allocate_output(const TensorLayout& layout) override {
     return (outputs_[allocated_++] = host_.allocate(layout)).data;
   }
   Stream stream() override { return host_.stream(); }
-  void warn(const std::string&) override {}  // The model's author has heard of its overlaps.
+  void warn(const std::string& message) override {
+    if (warn_) warn_(message);
+  }
   void wait_for(const std::function<void()>& work) override { host_.wait_for(work); }
 
  private:
   Host& host_;
   References& outputs_;
+  const MessageHandler& warn_;
   std::size_t allocated_ = 0;
 };
 
@@ -51,7 +55,12 @@ TileCaller::TileCaller(Runtime& runtime, TileUse use, TileDefinition definition,
                        const ProgramOptions& options)
     : runtime_(runtime),
       use_(std::move(use)),
-      program_(runtime, TileContract(std::move(definition), use_.outputs), options) {}
+      program_(std::make_shared<TileProgram>(runtime, TileContract(std::move(definition), use_.outputs),
+                                             options)) {}
+
+TileCaller::TileCaller(Runtime& runtime, TileUse use, std::shared_ptr<const TileProgram> program,
+                       MessageHandler warn)
+    : runtime_(runtime), use_(std::move(use)), program_(std::move(program)), warn_(std::move(warn)) {}
 
 void TileCaller::call(Host& host, int ordinal, std::span<const Handle> operands,
                       std::vector<TensorView> views, std::span<const std::int64_t> sizes,
@@ -68,8 +77,8 @@ void TileCaller::call(Host& host, int ordinal, std::span<const Handle> operands,
     view.data = written[result].data;
   }
   const Arguments arguments(use_, views, sizes);
-  Adapter adapter(host, outputs);
-  program_.run({ordinal, arguments.tensors, arguments.scalars}, adapter);
+  Adapter adapter(host, outputs, warn_);
+  program_->run({ordinal, arguments.tensors, arguments.scalars}, adapter);
   References& returned = use_.written.empty() ? outputs : written;
   for (std::size_t i = 0; i < wanted.size(); ++i) results[i] = returned.take(wanted[i].position);
 }
@@ -78,8 +87,8 @@ void TileCaller::compile(std::span<const TensorView> views, std::span<const std:
                          const Device& device) const {
   const Arguments arguments(use_, views, sizes);
   const TileCall call = {cpu_ordinal, arguments.tensors, arguments.scalars};
-  const std::vector<KernelSource> sources = program_.sources(&call, device);
-  const std::vector<tile::Function>& kernels = program_.contract().definition().kernels;
+  const std::vector<KernelSource> sources = program_->sources(&call, device);
+  const std::vector<tile::Function>& kernels = program_->contract().definition().kernels;
   for (std::size_t i = 0; i < sources.size(); ++i)
     compile_tile_kernel(runtime_, kernels[i], sources[i], device, Flavor::Release);
 }

@@ -1,6 +1,7 @@
-// Makes the external calls of a saved model that are tile kernels, for any Host.
+// Makes the external calls that are tile kernels, for any Host.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,9 @@ class TileCaller {
  public:
   TileCaller(Runtime& runtime, TileUse use, TileDefinition definition, const ProgramOptions& options);
 
+  // For a kernel that is also called on its own. Its outputs are those of `use`. `warn` hears of overlaps.
+  TileCaller(Runtime& runtime, TileUse use, std::shared_ptr<const TileProgram> program, MessageHandler warn);
+
   // As Host::call. `views` describe the `operands`.
   void call(Host& host, int ordinal, std::span<const Handle> operands, std::vector<TensorView> views,
             std::span<const std::int64_t> sizes, std::span<const WantedResult> wanted,
@@ -26,7 +30,8 @@ class TileCaller {
  private:
   Runtime& runtime_;
   TileUse use_;
-  TileProgram program_;
+  std::shared_ptr<const TileProgram> program_;
+  MessageHandler warn_;  // A saved model has none, since its author has heard of them.
 };
 
 }  // namespace warpweld::saved

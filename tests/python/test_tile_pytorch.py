@@ -211,6 +211,20 @@ def test_a_tile_kernel_is_no_fallback(new):
     check(torch.compile(fn, backend="warpweld", fullgraph=True, options={"strict": True}), fn, x, y)
 
 
+def test_the_core_launches_a_graphs_tile_kernels_without_python(new, monkeypatch):
+    def fn(x, y):
+        return count(scale(x + 1, 2.0, x.shape[0]), y) + count(y[:-2], y[2:])
+
+    compiled = torch.compile(fn, backend="warpweld", fullgraph=True, dynamic=True)
+    for size in (7, 30):
+        x, y = new.whole(size), new.whole(size + 1)
+        wanted = fn(x, theirs := y.clone())
+        with monkeypatch.context() as patch, counted():
+            patch.delattr("warpweld.tile.launcher.Launcher.run")
+            assert_same(compiled(x, y), wanted)
+        assert_same(y, theirs)
+
+
 def test_overwriting_a_saved_tensor_stops_the_backward_pass(new):
     @T.jit
     def clearing():

@@ -301,6 +301,54 @@ def test_a_custom_operator_writes_the_tensor_itself(new):
 
 
 @pytest.mark.filterwarnings("ignore::warpweld.Notice")
+def test_a_custom_operator_is_called_without_its_wrapper_and_still_gets_a_copy_where_it_must(
+    new, monkeypatch
+):
+    @torch.library.custom_op("warpweld_tests::exchange", mutates_args=("b", "a", "unused"))
+    def exchange(
+        step: int, a: torch.Tensor, b: torch.Tensor, unused: torch.Tensor | None, *, by: float = 2
+    ) -> torch.Tensor:
+        b.add_(a, alpha=by)
+        return a.add_(step).clone()
+
+    exchange.register_fake(lambda step, a, *others, **more: torch.empty_like(a))
+
+    def fn(x, y):
+        copy = x.clone()
+        return exchange(len(x), copy, y, None, by=3.0) * x + copy
+
+    compiled = compile(fn, dynamic=True)
+    compiled(new.whole(5), new.whole(5))
+    monkeypatch.delattr("torch._higher_order_ops.auto_functionalize._generate_new_op_kwargs_from_bases")
+    check(fn, new.whole(7), new.whole(7), compiled=compiled, fallbacks=1, exact=True)
+
+
+@pytest.mark.emulator
+def test_a_triton_kernel_gets_its_grid_and_its_arguments_without_a_wrapper(new, monkeypatch):
+    """A stand-in for Triton's launch does the kernel's work."""
+    triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
+    globals()["tl"] = tl  # Where Triton looks for it.
+
+    @triton.jit
+    def shift(source, target, by, block: tl.constexpr):
+        at = tl.program_id(0) * block + tl.arange(0, block)
+        tl.store(target + at, tl.load(source + at) + by)
+
+    def run(source, target, by, block, *, grid, warmup):
+        target[: grid[0] * block] = source[: grid[0] * block] + by
+
+    def fn(x):
+        shift[(len(x) // 4,)](x, y := x * 2, len(x), block=4)
+        return y + x
+
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+    monkeypatch.setattr(shift, "run", run)
+    compiled = compile(fn, dynamic=True)
+    compiled(new.whole(9))
+    monkeypatch.delattr("torch._higher_order_ops.triton_kernel_wrap.triton_kernel_wrapper_mutation")
+    check(fn, new.whole(14), compiled=compiled, fallbacks=True, exact=True)
+
+
 def test_a_custom_operator_finds_its_view_wherever_the_argument_starts(new):
     @torch.library.custom_op("warpweld_tests::double", mutates_args=("x",))
     def double(x: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from warpweld import _core, compat
-from warpweld.compat import aot
+from warpweld.compat import aot, mutating_calls
 from warpweld.frontend import calls, in_place, lost_writes, temporaries
 from warpweld.frontend.calls import Call, Held, Passed
 from warpweld.frontend.runner import Runner
@@ -104,6 +104,18 @@ def interpreted(trace: Trace, reason: str) -> Translation:
     return Translation(run, other_calls=[(step, reason) for step in steps])
 
 
+def _external_call(step: Step, call: Call) -> _core.ExternalCall:
+    """By the shortest way: users' kernels and operators should cost the host no more than in eager."""
+    if calls.is_tile_kernel(step) and not call.keeps:
+        from warpweld.frontend import tile_calls  # It imports the tile language.
+
+        if in_core := tile_calls.in_core(call):
+            return in_core
+    if unwrapped := mutating_calls.unwrapped(step.target, call.args, call.kwargs):
+        call = call.replaced_by(*unwrapped)
+    return _core.ExternalCall(call.__call__, calls.is_fallback(step))
+
+
 class _Assembler:
     def __init__(self, translator: Translator) -> None:
         self.translator = translator
@@ -138,10 +150,7 @@ class _Assembler:
             scalars=translator.scalars,
             symbols=translator.sizes.sources,
             written=[i for i, position in enumerate(inputs) if position in written],
-            calls=[
-                _core.ExternalCall(call.__call__, calls.is_fallback(step))
-                for step, call, _ in translator.externals
-            ],
+            calls=[_external_call(step, call) for step, call, _ in translator.externals],
             results=tuple(self.results),
             tensor_results=[place for place, _ in self.outputs],
             size_results=self.size_results,

@@ -126,6 +126,14 @@ class Call:
         self._direct = [(i, each.position) for i, each in enumerate(args) if isinstance(each, Passed)]
         self._is_flat = len(self._direct) == len(references)
 
+    def replaced_by(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> "Call":
+        """Another way to the same results, from the same operands."""
+        other = Call(function, args, kwargs)
+        other.keeps, other.frees = self.keeps, self.frees
+        return other
+
     def __call__(self, held: dict[str, Any], *passed: Any) -> Any:
         if self._is_flat:
             args, kwargs = self.args.copy(), self.kwargs

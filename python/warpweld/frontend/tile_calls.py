@@ -1,4 +1,4 @@
-"""Calls of tile kernels as the manifest has them, so that the core makes them without Python."""
+"""Calls of tile kernels as data, so that the core makes them without Python."""
 
 import itertools
 import json
@@ -56,6 +56,17 @@ class TileCalls:
             "outputs": [tensors.index(each) for each in kernel.outputs] + workspaces,
             "tensors": [{"operand": each.position} for each in given],
         }
+
+
+def in_core(call: Call) -> _core.ExternalCall | None:
+    """It shares its variants with the kernel's calls outside the graph."""
+    try:
+        use = TileCalls().encode(call)
+    except UserError:
+        return None
+    writes = "written" in use
+    kernel = tracing.kernel_of(call.kwargs["kernel"] if writes else call.args[0])
+    return (kernel.without_outputs if writes else kernel).as_external_call(json.dumps(use))
 
 
 def _refusal(kernel: Launcher, reason: str) -> UserError:

@@ -19,13 +19,13 @@ from warpweld import _core, progress
 from warpweld.errors import InternalError, Notice, UserError, warn_caller
 from warpweld.frontend import calls
 from warpweld.frontend.assemble import Parts, Translation, translate
+from warpweld.frontend.tile_calls import TileCalls
 from warpweld.frontend.translate import home_device
 from warpweld.lowering.value import Size
 from warpweld.options import Options
 from warpweld.runtime import runtime
 from warpweld.saved import aten_calls, entries, structures, values
 from warpweld.saved.exported import Exported, Weight, memory_order
-from warpweld.saved.tile_calls import TileCalls
 from warpweld.trace import Step, TensorType, Trace
 
 _OPTIONS = ("cooperative", "matmul", "strict")

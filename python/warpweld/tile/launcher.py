@@ -90,7 +90,7 @@ class Launcher:
             chosen.debug,
             self._emulated,
         )
-        self._try_run = self._core.try_run
+        self._try_run, self.as_external_call = self._core.try_run, self._core.as_external_call
         self.written = [
             each for each, is_written in zip(tensors, self._core.written, strict=True) if is_written
         ]
