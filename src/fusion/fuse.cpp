@@ -106,12 +106,12 @@ class Fuser {
     tasks_.list[first].reads.merge(tasks_.list[second].reads);
   }
 
-  // A loop that goes on from another kernel's result is better off in that kernel.
-  bool reads_mostly_given_memory(const Segment& segment) const {
+  // A loop that goes on from another step's result makes activations, and is better off in an epilogue.
+  bool reads_mostly_inputs(const Segment& segment) const {
     const std::vector<Access> accesses = accesses_of(segment, facts_);
     return std::ranges::none_of(accesses, [&](const Access& access) {
       return !access.is_store() && access.bytes * 8 >= accesses.front().bytes &&
-             tasks_.buffers[index_of(access.buffer)].kind == Buffer::Kind::Allocated;
+             tasks_.buffers[index_of(access.buffer)].kind != Buffer::Kind::Input;
     });
   }
 
@@ -127,7 +127,7 @@ class Fuser {
         continue;
       const BufferId weights = loop(first)->segment.stores.front().buffer;
       if (writers[index_of(weights)] != 1 || readers_[index_of(weights)].size() != 1 ||
-          !reads_mostly_given_memory(loop(first)->segment))
+          !reads_mostly_inputs(loop(first)->segment))
         continue;
       const int second = dag_.representative(readers_[index_of(weights)].front());
       if (loop(second) == nullptr || !private_buffers(first, second).contains(weights) ||

@@ -24,6 +24,7 @@ SEARCHES = {
     "programs": "random_programs",
     "products": "random_products",
     "weights": "random_weights",
+    "windows": "random_windows",
     "special_products": "random_special_products",
     "losses": "random_losses",
     "selections": "random_selections",

@@ -168,6 +168,14 @@ def test_weights_are_loaded_before_the_wait_for_the_previous_kernel(new):
     assert [loads_early(kernel) for kernel in kernels] == [False, True]
 
 
+def test_an_activation_is_not_taken_for_a_weight_to_unpack():
+    def fn(x, up, down):
+        return F.linear(F.gelu(F.linear(x, up)), down)
+
+    kernels = warpweld.explain(fn, meta(200704, 96), meta(384, 96), meta(96, 384), arch="sm_90").kernels
+    assert "gelu" in kernels[0].name and not any(kernel.plan.startswith("skinny") for kernel in kernels)
+
+
 def test_a_weight_that_the_program_writes_is_not_loaded_early(new):
     def fn(x, w, row, position):
         w.index_copy_(0, position, row)

@@ -21,7 +21,7 @@ def _shapes_around_convolutions(forward: fx.Graph) -> set[tuple[Any, ...]]:
     return {
         compat.shape_of(each)
         for node in forward.find_nodes(op="call_function", target=aten.convolution.default)
-        if convolutions.wants_channels_last(compat.value_of(node.all_input_nodes[0]))
+        if convolutions.wants_channels_last(compat.value_of(node.all_input_nodes[1]), node.args[-1])
         for each in (node, node.all_input_nodes[0])
     }
 

@@ -24,24 +24,24 @@ def _check_dtypes(*tensors: Tensor) -> None:
         )
 
 
-def _is_left_to_cublas(x: Tensor) -> bool:
+def is_left_to_cublas(x: Tensor) -> bool:
     """Whether the core would rather not generate a large product. If it does, any sizes are fast."""
     if x.graph.matmul != "auto":
         return x.graph.matmul == "library"
     return x.dtype == torch.float32 or not runtime().has_wgmma(x.graph.place)
 
 
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Value:
+def multiply_matrices(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Value:
     """Of matrices, of batches of them, or of a matrix and a vector."""
     graph, builder = a.graph, a.graph.builder
     graph.require(_core.less(0, a.shape[-1]), "it has nothing to sum")
-    if any(more := padding.shortfall(a, b)) and _is_left_to_cublas(a):
+    if any(more := padding.shortfall(a, b)) and is_left_to_cublas(a):
         if padding.is_worth_padding(a, b):
             left, right = (
                 padding.grown(a, [more.rows, more.depth]),
                 padding.grown(b, [more.depth, more.columns]),
             )
-            whole = _product(left, right, dtype, bias and padding.grown(bias, [more.columns]))
+            whole = multiply_matrices(left, right, dtype, bias and padding.grown(bias, [more.columns]))
             return whole.slice(0, 0, a.shape[0]).slice(1, 0, b.shape[1])
         if not graph.stands_alone:
             raise Unsupported("its rows are no whole vectors, and padding them would not pay")
@@ -56,7 +56,7 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
 @feeds(aten.mm.default, aten.bmm.default, aten.mv.default, aten.mm.dtype, aten.bmm.dtype)
 def multiply(op: Operation, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Value:
     _check_dtypes(a, b)
-    return _product(a, b, op.dtype)
+    return multiply_matrices(a, b, op.dtype)
 
 
 def _is_bias(addend: Tensor, op: Operation) -> bool:
@@ -78,8 +78,8 @@ def multiply_and_add(
         raise Unsupported("its factors change, or its product counts for nothing")
     spread = addend.expand(op.shape)
     if alpha == 1 and (beta == 0 or (beta == 1 and _is_bias(addend, op))):
-        return _product(a, b, op.dtype, addend if beta else None)
-    scaled = _product(a, b, torch.float32) * alpha
+        return multiply_matrices(a, b, op.dtype, addend if beta else None)
+    scaled = multiply_matrices(a, b, torch.float32) * alpha
     if beta == 0:
         return scaled
     return scaled + spread.widened() if beta == 1 else fma(spread.widened(), beta, scaled)
@@ -101,11 +101,11 @@ def multiply_groups(
     out_dtype: torch.dtype | None = None,
 ) -> Value:
     """The groups cut K of two matrices, or else the other axis of the one operand that is no batch."""
-    if op.dtype.itemsize != 2 or bias is not None or _is_left_to_cublas(a):
+    if op.dtype.itemsize != 2 or bias is not None or is_left_to_cublas(a):
         return NotImplemented
     _check_dtypes(a, b)
     if offs is None:
-        return _product(a, b, op.dtype)
+        return multiply_matrices(a, b, op.dtype)
     graph = op.graph
     graph.require(_core.less(1, a.shape[-1]), "it has next to nothing to sum")
     graph.require(_core.less(0, offs.shape[0]), "it has no groups")

@@ -22,7 +22,7 @@ constexpr double most_bytes_of_block = 24;  // In a cycle.
 constexpr double short_reads_cost = 0.02;   // For each halving of what a round reads of a row.
 constexpr double mma_sync_peak_share = 0.6;
 constexpr double step_instructions = 80, tile_cycles = 400, point_instructions = 24;
-constexpr double strided_store_instructions = 64;
+constexpr double strided_store_instructions = 256;  // Each element is a partial write of a sector of L2.
 constexpr double barrier_cycles = 150, prologue_cycles = 1200;
 
 // For all that is unlike what those two were timed on: a layer of a language model, on an H100.
