@@ -149,6 +149,23 @@ def test_with_many_rows_a_weight_is_dequantised_first():
 
 
 @pytest.mark.host
+def test_large_gathered_weights_are_not_loaded_one_element_at_a_time():
+    args = meta(8, 4096, 4096), meta(2, dtype=torch.int64), meta(4096)
+    kernels = warpweld.explain(lambda w, chosen, x: w[chosen] @ x, *args, arch="sm_90").kernels
+    assert kernels and not any(kernel.name.startswith("dequantise") for kernel in kernels)
+
+
+@pytest.mark.host
+def test_a_small_table_is_read_inside_a_large_product():
+    def fn(codes, table, x):
+        return F.linear(x, table[torch.stack((codes >> 4, codes & 15), -1).flatten(1).long()])
+
+    args = meta(4096, 2048, dtype=torch.uint8), meta(16), meta(1, 4096)
+    (kernel,) = warpweld.explain(fn, *args, arch="sm_90").kernels
+    assert kernel.name.startswith("dequantise")
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_a_quantised_product_assembles_without_spills(arch):
     args = meta(14336, 4096, dtype=torch.int8), meta(14336), meta(16, 4096)

@@ -16,7 +16,6 @@ constexpr double fill_cycles = 5300;     // Until a block's first stage has arri
 constexpr double cluster_cycles = 1700;  // For its blocks to meet, at the start and at the end.
 constexpr double rounding_cycles = 120;  // From a tile's last product to the next one's first.
 
-constexpr int cache_line_bytes = 128;
 constexpr double straddling_loads = 2.4;     // The cost of lines of an operand that start inside cache lines.
 constexpr double narrow_stores = 1.5;        // That of pieces that fill half of one.
 constexpr double multicast_loads = 0.65;     // That of an operand that two blocks share.

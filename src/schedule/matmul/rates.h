@@ -8,6 +8,8 @@
 
 namespace warpweld::matmul::rates {
 
+inline constexpr int cache_line_bytes = 128;
+
 // Of one multiprocessor, in a cycle.
 inline constexpr double multiplications = 2048;  // Of 16-bit floats.
 inline constexpr double memory_bytes = 16.5;

@@ -62,11 +62,13 @@ bool is_like_timed(const Work& work, const Target& target) {
 }
 
 // Of a block. Its units work beside each other, so the busiest counts.
-double round_cycles(const Work& work, const Tiling& tiling) {
+double round_cycles(const Work& work, const Tiling& tiling, const Facts& facts) {
   const double bands = std::ceil(tiling.rows / 8.0), left_bytes = 2.0 * tiling.rows * tiling.step_depth();
   const double streamed_left_bytes = tiling.held_steps > 0 ? 0 : tiling.along() * left_bytes;
   const double decoding = work.decoders.empty() ? 0 : 2 * tiling.run * work.decoders.front().instructions();
   const double instructions = step_instructions + decoding + bands * 3 * tiling.run / 8;
+  // L1 serves one line in a cycle, however little of it a load wants.
+  const double lines = work.decoders.empty() ? 0 : 2.0 * work.decoders.front().cache_lines(facts);
   const bool has_barrier = tiling.held_steps == 0 && tiling.across > 1;
   return (has_barrier ? barrier_cycles : 0) +
          std::max({
@@ -74,6 +76,7 @@ double round_cycles(const Work& work, const Tiling& tiling) {
              tiling.warps * bands * 8 * 16 * tiling.step_depth() / multiplications / mma_sync_peak_share,
              (tiling.warps * (2 * tiling.slot_bytes() + left_bytes) + streamed_left_bytes) / shared_bytes,
              2 * streamed_left_bytes / l2_bytes,
+             tiling.warps * lines,
          });
 }
 
@@ -114,9 +117,9 @@ double microseconds(std::span<const Work> works, const Tiling& tiling, const Tar
   const double epilogue = tile_cycles + 1.0 * tiling.rows * tiling.tile_columns(first) *
                                             (epilogue_instructions(first, facts) + 2 * tiling.along()) /
                                             instructions_alone;
-  const double cycles =
-      first_stage_cycles + holding_cycles(first, tiling) +
-      behind_ring(std::max(streaming, pulling), waves * (rounds * round_cycles(first, tiling) + epilogue));
+  const double cycles = first_stage_cycles + holding_cycles(first, tiling) +
+                        behind_ring(std::max(streaming, pulling),
+                                    waves * (rounds * round_cycles(first, tiling, facts) + epilogue));
   const double follow_up =
       tiling.splits > 1 ? pass_microseconds(8 * points * tiling.splits, target.device) : 0;
   return (is_like_timed(first, target) ? 1 : doubt) *

@@ -1,9 +1,11 @@
 #include "schedule/matmul/skinny/decoder.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/integers.h"
 #include "schedule/access.h"
+#include "schedule/matmul/rates.h"
 #include "schedule/matmul/skinny/producer.h"
 
 namespace warpweld::matmul::skinny {
@@ -11,7 +13,8 @@ namespace {
 
 constexpr int shortest_run = 8, longest_run = 64;
 constexpr std::size_t most_words = 18, most_terms = 1024;
-constexpr int column_axis = 1;
+constexpr int column_axis = 1, run_axis = 2;
+constexpr int columns_of_warp = 8, runs_of_warp = 4;
 
 const term::Load& load_at(const Segment& segment, TermId id) { return std::get<term::Load>(segment[id].op); }
 
@@ -36,7 +39,8 @@ std::optional<Segment> unrolled(const Segment& producer, const term::Matmul& pro
 
   SegmentBuilder builder(extents);
   for (int i = 0; i < run; ++i) {
-    const auto at = point_that_stores(producer, first + (own[2] * run + i) * product.right.stride, facts);
+    const auto at =
+        point_that_stores(producer, first + (own[run_axis] * run + i) * product.right.stride, facts);
     if (!at) return {};
     builder.append(producer, *at);
   }
@@ -87,7 +91,31 @@ void find_words(Decoder& decoder, const std::vector<TermId>& loads) {
   }
 }
 
+int lines_of_load(const Segment& segment, TermId id, const Facts& facts) {
+  const Term& term = segment[id];
+  const Expr& offset = load_at(segment, id).offset;
+  const auto lines_in = [&](std::int64_t elements, int most) {
+    return clamped(divide_up(elements * size_of(term.dtype), rates::cache_line_bytes), 1, most);
+  };
+  const auto lines_along = [&](int axis, int threads) {
+    const auto follows_axis = [&](TermId index) { return segment[index].axes.contains(axis); };
+    return std::ranges::any_of(term.inputs, follows_axis)
+               ? threads
+               : lines_in(threads * std::abs(step_along(offset, axis, facts)), threads);
+  };
+  const int spread = lines_along(column_axis, columns_of_warp) * lines_along(run_axis, runs_of_warp);
+  const std::optional<Expr> first = lowest(offset), last = highest(offset);
+  return first && last ? lines_in(facts.hint(*last - *first) + 1, spread) : spread;  // A table may be small.
+}
+
 }  // namespace
+
+int Decoder::cache_lines(const Facts& facts) const {
+  int count = 0;
+  for (const TermId id : segment.find<term::Load>())
+    count += staged.contains(id) ? 0 : lines_of_load(segment, id, facts);
+  return count;
+}
 
 double Decoder::instructions() const {
   // Casts and bit fields mostly vanish in packed arithmetic, which does two weights at once.

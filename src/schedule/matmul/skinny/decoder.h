@@ -35,6 +35,9 @@ struct Decoder {
   int run() const { return static_cast<int>(segment.stores.size()); }
   double instructions() const;  // For each weight, roughly.
 
+  // That a warp touches for its threads' runs, by the loads that are not staged.
+  int cache_lines(const Facts& facts) const;
+
   static constexpr int stream_bytes = 32, word_bytes = 4;
 };
 

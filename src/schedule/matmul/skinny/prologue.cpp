@@ -7,6 +7,7 @@
 #include "schedule/access.h"
 #include "schedule/emit/evaluator.h"
 #include "schedule/emit/states.h"
+#include "schedule/matmul/rates.h"
 #include "schedule/matmul/skinny/producer.h"
 #include "schedule/sweeps.h"
 
@@ -17,7 +18,6 @@ constexpr DeviceName prefetch_to_l2{"async_copy.cuh", "prefetch_to_l2"};
 
 constexpr int row_axis = 0, k_axis = 1;
 constexpr int most_vectors = 16, most_held_bytes = 64 << 10;  // Of a thread, and of the block.
-constexpr int cache_line_bytes = 128;
 
 bool reduces_whole_rows(const Segment& producer, const std::vector<Expr>& point, const Expr& depth) {
   const std::vector<TermId> combines = producer.find<term::Combine>();
@@ -160,7 +160,7 @@ void prefetch_shared_operands(Emitter& emitter) {
     const term::Load& load = *prologue[id].as<term::Load>();
     if (prologue[id].axes != Axes::only(k_axis) || !prologue[id].inputs.empty() || load.condition != 1)
       continue;
-    const int in_line = cache_line_bytes / size_of(prologue[id].dtype);
+    const int in_line = rates::cache_line_bytes / size_of(prologue[id].dtype);
     b.loop("line", b.thread_index(), ceil_div(prologue.extents[k_axis], in_line), b.threads(),
            [&](const Expr& line) {
              const Expr offset = substitute(load.offset, Role::Axis, std::vector<Expr>{0, line * in_line});
