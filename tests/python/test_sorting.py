@@ -177,6 +177,11 @@ def test_very_long_rows_are_sorted_by_aten_and_selected_from_by_kernels():
     assert "sort" in fallback.op and "fewer passes" in fallback.reason
 
 
+def test_the_experts_of_any_number_of_tokens_are_sorted_by_kernels():
+    report = warpweld.explain(lambda x: x.topk(8).indices.flatten().sort(), torch.empty(1 << 16, 64))
+    assert not report.fallbacks
+
+
 def test_selecting_more_than_there_is_raises(new):
     with pytest.raises(RuntimeError, match=r"k (not in|out of) range"):
         compile(lambda x: x.topk(9))(new.normal(3, 8))

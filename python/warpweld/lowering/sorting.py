@@ -35,12 +35,13 @@ def _first_in_order(
     if is_float8(x.dtype):
         raise Unsupported(f"eager does not sort {x.dtype}")
     longest = _LONGEST_OF_WIDE if x.dtype.itemsize > 2 else _LONGEST_OF_NARROW
-    if graph.hint(length) > longest and graph.hint(count) > _MOST_SELECTED:
+    keys = _narrowest_keys(x)  # ATen would go through all their bytes.
+    if keys is x and graph.hint(length) > longest and graph.hint(count) > _MOST_SELECTED:
         raise Unsupported(f"ATen sorts rows of more than {longest} such elements in fewer passes")
     graph.require(_core.within(length, 1, 2**30 + 1), "its rows are empty or too long")
     graph.require(_core.within(count, 0, length + 1), "it selects more than there is")
     order = Reducer.descending if descending else Reducer.ascending
-    values, positions = graph.builder.sort(_narrowest_keys(x).node, order, axis, count, is_stable)
+    values, positions = graph.builder.sort(keys.node, order, axis, count, is_stable)
     graph.positions[positions] = length
     return [graph.wrap(values).to(x.dtype), graph.wrap(positions)]
 
