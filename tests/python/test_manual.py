@@ -48,7 +48,8 @@ def test_programs_run(page, scratch):
     for i, program in enumerate(programs(page)):
         torch.compiler.reset()
         (scratch / f"example_{i}.py").write_text(program)
-        runpy.run_path(f"example_{i}.py", run_name="__main__")
+        # Dynamo remembers a module by its name, so no two may share one.
+        runpy.run_path(f"example_{i}.py", run_name=f"example_{i}_of_{page.stem}")
 
 
 @pytest.mark.host
