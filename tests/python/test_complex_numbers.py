@@ -28,6 +28,14 @@ def test_arithmetic_and_its_gradients(new):
     check(fn, new.normal(4, 6), new.normal(6), backward=True, tolerance=1e-4)
 
 
+def test_the_gradient_of_a_product_with_a_complex_number(new):
+    def fn(pairs):
+        return torch.view_as_real(torch.view_as_complex(pairs).t().reciprocal() * (2 + 3j))
+
+    # On a GPU, autograd holds the number as a tensor of the host's, which ATen multiplies by.
+    check(fn, new.normal(4, 3, 2), backward=True, fallbacks=0 if new.device == "cpu" else None)
+
+
 def test_complex_arguments_and_results_keep_eagers_strides_and_special_values(new):
     def fn(z, w):
         return z.transpose(0, 1) * w.conj() + 1, z / w[:, None], z.angle()

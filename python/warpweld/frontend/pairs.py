@@ -17,6 +17,7 @@ _MOVES: dict[Any, Callable[..., tuple[Any, ...]]] = {
     aten._unsafe_view.default: lambda rank, sizes: ([*sizes, 2],),
     aten.expand.default: lambda rank, sizes: ([*sizes, 2],),
     aten.permute.default: lambda rank, order: ([*(dim % rank for dim in order), rank],),
+    aten.t.default: lambda rank: (0, rank - 1),
     aten.transpose.int: lambda rank, first, second: (first % rank, second % rank),
     aten.unsqueeze.default: lambda rank, dim: (dim % (rank + 1),),
     aten.squeeze.dim: lambda rank, dim: (dim % rank,),
@@ -46,22 +47,31 @@ class _Splitter:
     def pairs(self, z: fx.Node, is_conjugated: bool = False) -> fx.Node:
         """Those of `z`, or of its conjugate: of the one that is not conjugated lazily."""
         source = z.all_input_nodes[0] if z.all_input_nodes else z
+        if z.target is aten._conj.default and isinstance(number := z.args[0], complex):
+            return self._constant(number if is_conjugated else number.conjugate(), compat.value_of(z))
         if z.target is aten._conj.default:
             return self.pairs(source, not is_conjugated)
         if z.target is aten.view_as_complex.default:
             return source
         if _is_move(z) and compat.value_of(z).is_conj() == compat.value_of(source).is_conj():
             others = _MOVES[z.target](compat.value_of(source).ndim, *z.args[1:])
-            return self._call(z.target, self.pairs(source, is_conjugated), *others)
+            target = aten.transpose.int if z.target is aten.t.default else z.target
+            return self._call(target, self.pairs(source, is_conjugated), *others)
         return self._call(
             aten.view_as_real.default, self._call(aten._conj.default, z) if is_conjugated else z
         )
 
-    def _call(self, target: Any, *args: Any) -> fx.Node:
+    def _constant(self, number: complex, like: Tensor) -> fx.Node:
+        """The gradient of a product with a number conjugates that as if it were a tensor."""
+        settings = {"dtype": like.dtype.to_real(), "device": like.device}
+        parts = [self._call(aten.full.default, [], each, **settings) for each in (number.real, number.imag)]
+        return self._call(aten.stack.default, parts)
+
+    def _call(self, target: Any, *args: Any, **settings: Any) -> fx.Node:
         with self.user.graph.inserting_before(self.user):
-            node = self.user.graph.call_function(target, args)
+            node = self.user.graph.call_function(target, args, settings)
         examples: Any = fx.map_arg(args, compat.value_of)
-        node.meta = self.user.meta | {"val": compat.untraced(target, *examples)}
+        node.meta = self.user.meta | {"val": compat.untraced(target, *examples, **settings)}
         return node
 
 

@@ -101,6 +101,11 @@ def quotient(z: Pair, w: Pair) -> Pair:
     return real * scale, torch.where(is_flat, b - a * ratio, b * ratio - a) * scale
 
 
+@_on_pairs(aten.reciprocal.default)
+def inverse(z: Pair) -> Pair:
+    return quotient((z[0].new_ones(()), z[0].new_zeros(())), z)
+
+
 @_on_pairs(aten.abs.default)
 def magnitude(z: Pair) -> Tensor:
     return torch.hypot(*z)
