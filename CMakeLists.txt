@@ -62,15 +62,19 @@ if(WARPWELD_SANITIZE)
 endif()
 
 if(WARPWELD_PYTHON AND binding_sources)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  # STABLE_ABI takes effect only with the last component, which `make wheel` asks for.
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+  nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_compile_options(_core PRIVATE ${warnings})
   target_link_libraries(_core PRIVATE warpweld)
   precompile_headers(_core <nanobind/nanobind.h>)
   install(TARGETS _core LIBRARY DESTINATION warpweld COMPONENT python EXCLUDE_FROM_ALL)
+  if(SKBUILD_STATE STREQUAL "wheel")
+    include(cmake/notices.cmake)
+  endif()
 endif()
 
 include(cmake/install.cmake)

@@ -9,6 +9,8 @@ TESTS ?=
 # For the sanitizers and the fuzzers: release 16 or newer.
 CLANG ?= clang++
 FUZZ_SECONDS ?= 300
+# For `make wheel`: more arguments of `python -m build`.
+WHEEL_FLAGS ?=
 
 BUILD := build/release
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -26,7 +28,7 @@ CONFIGURE_SANITIZED = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DCMAKE_CXX
   -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_CXX_FLAGS_SANITIZED='-O1 -g1' -DWARPWELD_TESTS=ON -DWARPWELD_FETCH_GOOGLETEST=ON
 
 .PHONY: run quick test test-cpp test-python test-packages test-planted sanitize sanitize-address sanitize-thread fuzz
-.PHONY: lint format codegen-diff lock clean test-programs
+.PHONY: lint format wheel codegen-diff lock clean test-programs
 .NOTPARALLEL:
 
 run: .venv/.warpweld
@@ -78,6 +80,14 @@ format: .venv/.packages
 	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+# Needs no PyTorch. From Python 3.12 on, the wheel also serves every later release.
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel/tools
+	build/wheel/tools/bin/pip install --quiet --disable-pip-version-check auditwheel build patchelf
+	build/wheel/tools/bin/python -m build --wheel --outdir build/wheel -Cwheel.py-api=cp312 $(WHEEL_FLAGS)
+	PATH="$(CURDIR)/build/wheel/tools/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # DIFF_FLAGS=--source shows the changed lines.
 codegen-diff: .venv/.packages

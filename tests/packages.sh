@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the last commit in a clean environment outside the checkout, and uses it: first as a wheel built from
-# the sdist, then from a git URL. Usage: packages.sh PYTHON [wheel | git]
+# Installs the last commit in a clean environment outside the checkout, and uses it: first as the wheel that
+# `make wheel` builds from the sdist, then from a git URL. Usage: packages.sh PYTHON [wheel | git]
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -21,6 +21,7 @@ install_and_use() {
   warpweld run clone/examples/programs/residual_norm.py --set tokens=4 --strict
   warpweld explain clone/examples/programs/residual_norm.py --html page.html >/dev/null
   warpweld export clone/examples/programs/residual_norm.py -o exported --force
+  warpweld save clone/examples/programs/residual_norm.py --set tokens=4 -o model.ww --strict
   (cd environment/lib/python*/site-packages/warpweld && ls py.typed _core.pyi)
   pip uninstall --yes warpweld
 }
@@ -29,7 +30,8 @@ for way in ${2:-wheel git}; do
   if [ "$way" = git ]; then
     install_and_use "git+file://$work/clone"
   else
-    python -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
-    install_and_use dist/*.whl
+    { python -m build --sdist --outdir . clone && tar xf warpweld-*.tar.gz && make -C warpweld-*/ wheel; } >build.log 2>&1 ||
+      { cat build.log; exit 1; }
+    install_and_use warpweld-*/dist/*manylinux*.whl
   fi
 done

@@ -1,4 +1,4 @@
-// What the parts of the Python module `warpweld._core` share.
+// What the parts of the Python module `warpweld._core` share. Wheels are built with Python's limited API.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -22,6 +22,14 @@ struct SymbolicExpr {
 
 // `place` is a GPU's ordinal, or the name of an architecture.
 Device device_at(Runtime& runtime, nb::handle place);
+
+// Borrows it from a list or a tuple. Invalid past the end.
+inline nb::handle item_of(nb::handle sequence, std::size_t place) {
+  const auto get = PyList_Check(sequence.ptr()) ? PyList_GetItem : PyTuple_GetItem;
+  PyObject* const item = get(sequence.ptr(), static_cast<Py_ssize_t>(place));
+  if (item == nullptr) PyErr_Clear();
+  return item;
+}
 
 void bind_runtime(nb::module_& module);
 void bind_graph(nb::module_& module);

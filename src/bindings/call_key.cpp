@@ -1,5 +1,4 @@
 // The guards of `warpweld.jit`: all that a trace may have depended on, as one hashable key.
-#include <algorithm>
 #include <bit>
 #include <unordered_map>
 
@@ -24,7 +23,7 @@ class CallKey {
     if (PyTuple_Check(object) || PyList_Check(object) || PyDict_Check(object))
       return add_items(value, depth + 1);
     if (PyFloat_CheckExact(object)) {
-      numbers_.push_back(std::bit_cast<std::int64_t>(PyFloat_AS_DOUBLE(object)));  // -0.0 is not 0.0.
+      numbers_.push_back(std::bit_cast<std::int64_t>(PyFloat_AsDouble(object)));  // -0.0 is not 0.0.
     } else if (!value.is_none()) {
       objects_.push_back(nb::borrow(value));
     }
@@ -57,9 +56,11 @@ class CallKey {
     const bool is_mapping = PyDict_Check(container.ptr());
     if (numbers_.back() == 0) return true;
     if (!is_mapping) {
-      const std::span items(PySequence_Fast_ITEMS(container.ptr()),
-                            PySequence_Fast_GET_SIZE(container.ptr()));
-      return std::ranges::all_of(items, [&](PyObject* item) { return add(item, depth); });
+      for (std::size_t i = 0, count = numbers_.back(); i < count; ++i) {
+        const nb::handle item = item_of(container, i);
+        if (!item.is_valid() || !add(item, depth)) return false;
+      }
+      return true;
     }
     for (const nb::handle item : container) {
       if (!add(item, depth) || !add(nb::object(container[item]), depth)) return false;

@@ -54,16 +54,12 @@ class PyTorchHost final : public Host {
                                  results);
     }
 
-    const nb::object arguments = nb::steal(PyTuple_New(1 + std::ssize(operands) + std::ssize(sizes)));
-    if (!arguments.is_valid()) throw nb::python_error();
-    Py_ssize_t next = 0;
-    const auto append = [&](nb::handle value) {
-      PyTuple_SET_ITEM(arguments.ptr(), next++, value.inc_ref().ptr());
-    };
-    append(context_);
-    for (Handle operand : operands) append(object_of(operand));
-    for (const std::int64_t size : sizes) append(nb::int_(size));
-    const nb::object returned = nb::steal(PyObject_Call(external.function.ptr(), arguments.ptr(), nullptr));
+    nb::tuple_builder arguments(1 + operands.size() + sizes.size());
+    arguments.put(context_);
+    for (Handle operand : operands) arguments.put(object_of(operand));
+    for (const std::int64_t size : sizes) arguments.put(size);
+    const nb::object returned =
+        nb::steal(PyObject_Call(external.function.ptr(), arguments.commit().ptr(), nullptr));
     if (!returned.is_valid()) throw nb::python_error();
 
     const bool is_sequence = PyTuple_Check(returned.ptr()) || PyList_Check(returned.ptr());
@@ -112,10 +108,9 @@ class PyTorchHost final : public Host {
   nb::handle context_;
 };
 
-nb::handle argument_at(std::span<PyObject* const> arguments, std::size_t position) {
-  if (position >= arguments.size())
-    throw UserError(concat("the graph takes more than ", arguments.size(), " arguments"));
-  return arguments[position];
+nb::handle argument_at(nb::handle arguments, std::size_t position) {
+  if (const nb::handle argument = item_of(arguments, position); argument.is_valid()) return argument;
+  throw UserError(concat("the graph takes more than ", nb::len(arguments), " arguments"));
 }
 
 std::int64_t read_integer(nb::handle argument) {
@@ -145,14 +140,9 @@ std::int64_t read_symbol(const PyTorch& pytorch, const SymbolSource& source, nb:
 }
 
 Scalar read_scalar(nb::handle argument) {
-  if (PyFloat_Check(argument.ptr())) return PyFloat_AS_DOUBLE(argument.ptr());
+  if (PyFloat_Check(argument.ptr())) return PyFloat_AsDouble(argument.ptr());
   if (PyLong_Check(argument.ptr())) return read_integer(argument);
   return read_scalar(argument.attr("item")());
-}
-
-std::span<PyObject* const> items_of(nb::handle sequence) {
-  return {PySequence_Fast_ITEMS(sequence.ptr()),
-          static_cast<std::size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
 }
 
 ProgramReport explain(const Executable& executable, const std::vector<std::int64_t>& symbols,
@@ -177,7 +167,7 @@ Executable::Executable(Runtime& runtime, const PyTorch& pytorch, Graph graph, Pr
       program_(runtime, std::move(graph), std::move(options), interface.written),
       interface_(std::move(interface)) {}
 
-nb::list Executable::run(std::span<PyObject* const> arguments, nb::handle owner, nb::handle context) const {
+nb::list Executable::run(nb::handle arguments, nb::handle owner, nb::handle context) const {
   const PyTorch::DeviceScope scope(pytorch_, interface_.ordinal);
   StackArena<2048> arena;
   std::pmr::vector<TensorView> inputs(interface_.tensors.size(), &arena);
@@ -281,13 +271,11 @@ void bind_executable(nb::module_& module) {
       .def(
           "consume",
           [](const Executable& executable, const nb::list& arguments, nb::handle context) {
-            return executable.run(items_of(arguments), arguments, context);
+            return executable.run(arguments, arguments, context);
           },
           "arguments"_a, "context"_a = nb::none())
-      .def("__call__",
-           [](const Executable& executable, const nb::args& arguments) {
-             return executable.run(items_of(arguments), {}, nb::none());
-           })
+      .def("__call__", [](const Executable& executable,
+                          const nb::args& arguments) { return executable.run(arguments, {}, nb::none()); })
       .def("explain", explain)
       .def("export_source", export_source);
 }

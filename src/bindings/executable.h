@@ -64,9 +64,9 @@ class Executable {
   Executable(Runtime& runtime, const PyTorch& pytorch, Graph graph, ProgramOptions options,
              Interface interface);
 
-  // If `owner` is a list that holds the arguments, it is emptied, so that each input is freed at its last
-  // use.
-  nb::list run(std::span<PyObject* const> arguments, nb::handle owner, nb::handle context) const;
+  // `arguments` is a list or a tuple. If `owner` is that list, it is emptied, so that each input is freed at
+  // its last use.
+  nb::list run(nb::handle arguments, nb::handle owner, nb::handle context) const;
 
   const Program& program() const { return program_; }
   const PyTorch& pytorch() const { return pytorch_; }

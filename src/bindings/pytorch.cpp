@@ -8,12 +8,9 @@ namespace warpweld::bindings {
 namespace {
 
 nb::object tuple_of(std::span<const std::int64_t> numbers) {
-  nb::object tuple = nb::steal(PyTuple_New(std::ssize(numbers)));
-  if (!tuple.is_valid()) throw nb::python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(numbers); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(numbers[i]).release().ptr());
-  }
-  return tuple;
+  nb::tuple_builder tuple(numbers.size());
+  for (const std::int64_t number : numbers) tuple.put(number);
+  return tuple.commit();
 }
 
 }  // namespace
@@ -47,7 +44,7 @@ TensorView PyTorch::view(nb::handle tensor) const {
 
 nb::object PyTorch::allocate(const TensorLayout& layout, int ordinal) const {
   const nb::object& empty = ordinal == cpu_ordinal ? functions_.empty_cpu : functions_.empty_cuda;
-  const nb::handle dtype = PyTuple_GET_ITEM(functions_.dtypes.ptr(), static_cast<int>(layout.dtype));
+  const nb::handle dtype = item_of(functions_.dtypes, static_cast<std::size_t>(layout.dtype));
   return empty(tuple_of(layout.sizes), tuple_of(layout.strides), dtype);
 }
 
@@ -84,7 +81,8 @@ PyTorch::DeviceScope::DeviceScope(const PyTorch& pytorch, int ordinal) : functio
 PyTorch::DeviceScope::~DeviceScope() {
   if (!previous_.is_valid()) return;
   PyObject* const restore = functions_.restore_device.ptr();
-  if (!nb::steal(PyObject_CallOneArg(restore, previous_.ptr())).is_valid()) PyErr_WriteUnraisable(restore);
+  if (!nb::steal(PyObject_CallFunctionObjArgs(restore, previous_.ptr(), nullptr)).is_valid())
+    PyErr_WriteUnraisable(restore);
 }
 
 void bind_pytorch(nb::module_& module) {

@@ -32,7 +32,7 @@ struct Library {
   nb::handle allocate = nb::none();  // (sizes, strides, dtype) -> (array, its capsule).
 };
 
-std::string class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string class_name(nb::handle object) { return nb::inst_name(object).c_str(); }
 
 Scalar read_scalar(const TileScalar& declared, nb::handle argument) {
   const bool is_real = is_float(declared.dtype);
@@ -277,8 +277,10 @@ class TileKernel {
 };
 
 // Dynamo can only trace a `__call__` that is written in Python, but entering one costs a tenth of a launch.
-// So the class keeps it, and the interpreter's own calls try the instance's `_try_run` first.
-void call_try_run_first(nb::type_object type) {
+// So the class keeps it, and the interpreter's own calls try the instance's `_try_run` first. The limited
+// API has no way to do that.
+void call_try_run_first([[maybe_unused]] nb::type_object type) {
+#ifndef Py_LIMITED_API
   auto* const slots = reinterpret_cast<PyTypeObject*>(type.ptr());
   static PyObject* const name = PyUnicode_InternFromString("_try_run");
   static const ternaryfunc call_in_python = slots->tp_call;  // The same for every class that Python defines.
@@ -290,6 +292,7 @@ void call_try_run_first(nb::type_object type) {
     }
     return call_in_python(self, arguments, keywords);
   };
+#endif
 }
 
 std::vector<bool> written_tensors(const TileKernel& kernel) {
