@@ -121,16 +121,6 @@ std::int64_t read_integer(nb::handle argument) {
       concat("the graph takes an integer where it was given a ", nb::inst_name(argument).c_str()));
 }
 
-void check(const Assumptions& assumptions, std::span<const std::int64_t> symbols) {
-  for (const Expr& integer : assumptions.integers) {
-    if (!exact_value(integer, symbols)) throw AssumptionError("an integer does not fit 64 bits");
-  }
-  for (const Expr& condition : assumptions.conditions) {
-    if (exact_value(condition, symbols).value_or(0) == 0)
-      throw AssumptionError("a size or an integer is outside the range that its kernels were built for");
-  }
-}
-
 std::int64_t read_symbol(const PyTorch& pytorch, const SymbolSource& source, nb::handle argument) {
   if (source.kind == SymbolSource::Kind::Number) return read_integer(argument);
   const TensorLayout layout = pytorch.view(argument).layout;
@@ -164,7 +154,7 @@ Executable::Executable(Runtime& runtime, const PyTorch& pytorch, Graph graph, Pr
                        Interface interface)
     : runtime_(runtime),
       pytorch_(pytorch),
-      program_(runtime, std::move(graph), std::move(options), interface.written),
+      program_(runtime, std::move(graph), std::move(options), interface.written, interface.assumptions),
       interface_(std::move(interface)) {}
 
 nb::list Executable::run(nb::handle arguments, nb::handle owner, nb::handle context) const {
@@ -196,18 +186,15 @@ nb::list Executable::run(nb::handle arguments, nb::handle owner, nb::handle cont
     scalars[i] = read_scalar(argument_at(arguments, interface_.scalars[i]));
   }
 
-  check(interface_.assumptions, symbols);
-
-  nb::list results(interface_.results);
-  for (const auto& [place, size] : interface_.size_results) results[place] = evaluate(size, symbols);
-
   PyTorchHost host(pytorch_, interface_, runtime_.counters(), owner, context);
   for (Handle handle : handles) host.share(handle);
   program_.run(host, {interface_.ordinal, inputs, handles, symbols, scalars}, outputs);
 
+  nb::list results(interface_.results);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     results[interface_.tensor_results[i]] = nb::steal(object_of(outputs[i]));
   }
+  for (const auto& [place, size] : interface_.size_results) results[place] = evaluate(size, symbols);
   return results;
 }
 
@@ -255,7 +242,13 @@ void bind_executable(nb::module_& module) {
       .def_ro("axis", &SymbolSource::axis);
   nb::class_<ExternalCall>(module, "ExternalCall").def(nb::init<nb::object, bool>());
   nb::class_<Assumptions>(module, "Assumptions")
-      .def(nb::init<std::vector<Expr>, std::vector<Expr>>(), "conditions"_a, "integers"_a);
+      .def(
+          "__init__",
+          [](Assumptions* assumptions, const std::vector<Expr>& conditions, std::vector<Expr> integers) {
+            new (assumptions) Assumptions{.integers = std::move(integers)};
+            for (const Expr& holds : conditions) assumptions->conditions.push_back({holds});
+          },
+          "conditions"_a, "integers"_a);
 
   using Positions = std::vector<std::size_t>;
   nb::class_<Interface>(module, "Interface")

@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
 #include "bindings/pytorch.h"
 #include "program/program.h"
 
@@ -29,18 +28,6 @@ struct ExternalCall {
   nb::object function;
   bool is_fallback = false;
   std::shared_ptr<const saved::TileCaller> tile = {};  // In place of the function.
-};
-
-// What the graph takes for granted of its symbols, and PyTorch does not guard.
-struct Assumptions {
-  std::vector<Expr> conditions;  // Each holds.
-  std::vector<Expr> integers;    // Each fits 64 bits.
-};
-
-// A call breaks one of them, or has an integer argument that does not fit 64 bits. Nothing has run.
-class AssumptionError : public UserError {
- public:
-  using UserError::UserError;
 };
 
 struct Interface {

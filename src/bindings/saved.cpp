@@ -67,6 +67,8 @@ void bind_saved(nb::module_& module) {
   nb::class_<ModelFile>(module, "ModelFile")
       .def(nb::init<const std::filesystem::path&>())
       .def_prop_ro("graph", &ModelFile::graph)
+      .def_prop_ro("assumptions", [](const ModelFile& file) { return assumptions_of(file.manifest()); })
+      .def_prop_ro("written_inputs", [](const ModelFile& file) { return written_inputs(file.manifest()); })
       .def("dtype", [](const ModelFile& file, const std::string& name) { return file.peek(name).dtype; })
       .def("shape", [](const ModelFile& file, const std::string& name) { return file.peek(name).shape; })
       .def("read", read)

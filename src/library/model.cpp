@@ -106,7 +106,7 @@ struct Model::State {
       : runtime(runtime),
         place(place),
         manifest(file.manifest()),
-        program(runtime, file.graph(), file.options(), saved::written_inputs(manifest)),
+        program(runtime, file.graph(), file.options(), written_inputs(manifest), assumptions_of(manifest)),
         tile_callers(file.tile_callers(runtime, file.options())),
         weight_slots(manifest.weights.size()) {}
 
@@ -170,16 +170,6 @@ struct Model::State {
     return symbols;
   }
 
-  void check_conditions(Symbols symbols) const {
-    for (const auto& [holds, text] : manifest.conditions) {
-      if (exact_value(holds, symbols).value_or(0) == 0)
-        throw UserError(concat("the model was saved for calls where ", text, "."));
-    }
-    for (const Expr& integer : manifest.integers) {
-      if (!exact_value(integer, symbols)) throw UserError("an integer of the model does not fit 64 bits.");
-    }
-  }
-
   Runtime& runtime;
   const Place place;
   const saved::Manifest manifest;
@@ -212,7 +202,6 @@ std::vector<Array> Model::operator()(const std::vector<Input>& inputs, std::opti
       given[i].array = borrowed(state.runtime, place, *tensor);
   }
   const std::vector<std::int64_t> symbols = state.read_symbols(inputs, given);
-  state.check_conditions(symbols);
 
   std::vector<TensorView> views;
   std::vector<Handle> handles, outputs(state.program.output_count());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/expr_evaluation.h"
 #include "base/text.h"
 #include "program/invocation.h"
 #include "program/stack_arena.h"
@@ -37,8 +38,9 @@ StrideError::Strides strides_to_correct(std::span<const TensorView> inputs,
 
 }  // namespace
 
-InputContract::InputContract(const Graph& graph, std::span<const std::size_t> also_written)
-    : symbol_count_(graph.symbol_count) {
+InputContract::InputContract(const Graph& graph, std::span<const std::size_t> also_written,
+                             Assumptions assumptions)
+    : symbol_count_(graph.symbol_count), assumptions_(std::move(assumptions)) {
   const auto note_bounds = [&](std::span<const Expr> expressions) {
     for (const Expr& e : expressions) {
       for_each_variable(e, [&](const Variable& symbol) {
@@ -93,6 +95,15 @@ void InputContract::read_symbols(std::span<const TensorView> inputs,
         "the inputs' sizes and strides do not determine every symbol, so the call must give their values.");
   }
   warpweld::read_symbols(sources_, inputs, zeroed_symbols);
+}
+
+void InputContract::check_assumptions(Symbols symbols) const {
+  for (const auto& [holds, complaint] : assumptions_.conditions) {
+    if (exact_value(holds, symbols).value_or(0) == 0) throw AssumptionError(complaint);
+  }
+  for (const Expr& integer : assumptions_.integers) {
+    if (!exact_value(integer, symbols)) throw AssumptionError("an integer does not fit 64 bits");
+  }
 }
 
 std::vector<OwnedLayout> InputContract::expected_layouts(Symbols symbols) const {

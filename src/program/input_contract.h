@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "graph/graph.h"
+#include "program/assumptions.h"
 #include "program/layout.h"
 #include "program/symbol_sources.h"
 #include "runtime/tensor_view.h"
@@ -20,7 +21,7 @@ namespace warpweld {
 class InputContract {
  public:
   // The graph must outlive it. The inputs in `also_written` count as written, even if it only reads them.
-  InputContract(const Graph& graph, std::span<const std::size_t> also_written);
+  InputContract(const Graph& graph, std::span<const std::size_t> also_written, Assumptions assumptions);
 
   std::span<const Node* const> inputs() const { return inputs_; }
   std::size_t scalar_count() const { return scalar_count_; }
@@ -30,7 +31,8 @@ class InputContract {
   void check_counts(std::span<const TensorView> inputs, std::size_t scalars) const;
   void read_symbols(std::span<const TensorView> inputs, std::span<std::int64_t> zeroed_symbols) const;
 
-  // Depends on the symbols alone, so the result can be kept. Checks that the graph allows their values.
+  // These depend on the symbols alone, so a call with values that have passed need not repeat them.
+  void check_assumptions(Symbols symbols) const;
   std::vector<OwnedLayout> expected_layouts(Symbols symbols) const;
 
   // Throws an OverlapError if an input that is written may share memory with another.
@@ -43,6 +45,7 @@ class InputContract {
   };
 
   int symbol_count_;
+  Assumptions assumptions_;
   std::size_t scalar_count_ = 0;
   std::vector<const Node*> inputs_;  // By position.
   std::vector<bool> written_;

@@ -32,12 +32,13 @@ Graph checked(Graph graph) {
 }  // namespace
 
 struct Program::State {
-  State(Runtime& runtime, Graph given, ProgramOptions options, std::span<const std::size_t> also_written)
+  State(Runtime& runtime, Graph given, ProgramOptions options, std::span<const std::size_t> also_written,
+        Assumptions assumptions)
       : runtime(runtime),
         options(std::move(options)),
         dump(runtime.settings().dump_directory, "graph"),
         graph(optimize(checked(std::move(given)), dump)),
-        contract(graph, also_written),
+        contract(graph, also_written, std::move(assumptions)),
         specialise(graph.symbol_count > 0 ? this->options.specialise : Specialisation::Always),
         may_cooperate(this->options.cooperative.value_or(true)) {}
 
@@ -218,8 +219,9 @@ struct Program::State {
 };
 
 Program::Program(Runtime& runtime, Graph graph, ProgramOptions options,
-                 std::span<const std::size_t> also_written)
-    : state_(std::make_unique<State>(runtime, std::move(graph), std::move(options), also_written)) {}
+                 std::span<const std::size_t> also_written, Assumptions assumptions)
+    : state_(std::make_unique<State>(runtime, std::move(graph), std::move(options), also_written,
+                                     std::move(assumptions))) {}
 
 Program::~Program() {
   if (state_->specialise == Specialisation::Background) background::cancel(state_.get());
@@ -245,8 +247,11 @@ void Program::run(Host& host, const Invocation& invocation, std::span<Handle> ou
     state_->give_up_cooperation();
     binding = nullptr;
   }
-  const std::vector<OwnedLayout> fresh_layouts =
-      binding ? std::vector<OwnedLayout>() : state_->contract.expected_layouts(key);
+  std::vector<OwnedLayout> fresh_layouts;
+  if (!binding) {
+    state_->contract.check_assumptions(key);
+    fresh_layouts = state_->contract.expected_layouts(key);
+  }
   check_layouts(invocation.inputs, binding ? binding->inputs : fresh_layouts);
   state_->contract.check_overlap(invocation.inputs);
   if (!binding) host.wait_for([&] { binding = state_->bind(key, fresh_layouts, invocation.ordinal); });

@@ -10,6 +10,7 @@
 
 #include "base/device.h"
 #include "graph/graph.h"
+#include "program/assumptions.h"
 #include "program/host.h"
 #include "program/invocation.h"
 #include "program/options.h"
@@ -24,7 +25,7 @@ class Program {
   // An input that the graph writes must overlap no other. Nor must those in `also_written`, which is for a
   // caller that writes some itself after each run.
   Program(Runtime& runtime, Graph graph, ProgramOptions options = {},
-          std::span<const std::size_t> also_written = {});
+          std::span<const std::size_t> also_written = {}, Assumptions assumptions = {});
   ~Program();
 
   std::size_t output_count() const;

@@ -59,6 +59,13 @@ Manifest decode_manifest(const Json& json) { return decoded<Manifest>(json); }
 
 TileUse decode_tile_use(const Json& json) { return decoded<TileUse>(json); }
 
+Assumptions assumptions_of(const Manifest& manifest) {
+  Assumptions assumptions = {.integers = manifest.integers};
+  for (const auto& [holds, text] : manifest.conditions)
+    assumptions.conditions.push_back({holds, concat("the model was saved for calls where ", text, ".")});
+  return assumptions;
+}
+
 std::vector<std::size_t> written_inputs(const Manifest& manifest) {
   std::vector<std::size_t> positions;
   for (std::size_t i = 0; i < manifest.tensors.size(); ++i) {

@@ -11,6 +11,7 @@
 
 #include "base/dtype.h"
 #include "base/expr.h"
+#include "program/assumptions.h"
 #include "saved/json.h"
 #include "schedule/matmul/mode.h"
 
@@ -87,6 +88,8 @@ struct Manifest {
 
 Manifest decode_manifest(const Json& json);
 TileUse decode_tile_use(const Json& json);
+
+Assumptions assumptions_of(const Manifest& manifest);
 
 // Those of the graph's inputs that a call changes, by position.
 std::vector<std::size_t> written_inputs(const Manifest& manifest);

@@ -107,6 +107,10 @@ def test_sizes_outside_the_exported_ones_are_refused(new, saved):
     for wrong in (4, 13, 102):
         with pytest.raises(warpweld.UserError, match="saved for calls where"):
             loaded(new.normal(wrong))
+    with pytest.raises(warpweld.UserError, match="'args_0' has too few axes"):
+        loaded(new.normal(2)[0])
+    with pytest.raises(warpweld.UserError, match="an example is not among the model's calls"):
+        saved(model, new.normal(12), dynamic=[{0: 2 * size}], examples=[((new.normal(13),), {})])
 
 
 def test_buffers_are_updated_and_the_file_is_not(new, saved, path):

@@ -17,6 +17,8 @@ from warpweld.options import Options
 
 Route = Callable[..., Any]
 
+_MISPLACED = "an argument lies elsewhere in its storage, or is shared otherwise, than its trace assumes"
+
 
 @dataclass(frozen=True)
 class Entrance:
@@ -37,13 +39,13 @@ class Traced:
     def route(self, module: Route) -> Route:
         """`module` serves the calls that the passes cannot."""
         self.forward.resilient.has_alternative = True
-        return _first_that_compiles(self._routes(module), module, self.forward.options)
+        return _first_that_compiles(self._routes(), module, self.forward.options)
 
-    def _routes(self, module: Route) -> list[Route]:
+    def _routes(self) -> list[Route]:
         """The quickest first."""
         forward = self.forward
         if forward.convention.written or forward.translation.assumes_offsets:
-            return [_guarding_overlap(self, module)]
+            return [_guarding_overlap(self.wrapper, self.entrance)]
         if self.entrance.needs_wrapper:
             return [self.wrapper]
         is_bare = forward.translation.is_bare and not forward.options.cudagraphs
@@ -90,7 +92,10 @@ def _reason_to_distrust(forward: Pass, inputs: Sequence[Any]) -> str | None:
 
 
 def _first_that_compiles(routes: Sequence[Route], module: Route, options: Options) -> Route:
-    """Takes the next route from the time that one lets a fault through, and at last the module itself."""
+    """Takes the next route from the time that one lets a fault through, and at last the module itself.
+
+    That also serves each call that a route refuses, which it does before anything has run.
+    """
     routes = [*routes, placement.counted(module)]
     route = routes[0]
 
@@ -101,8 +106,11 @@ def _first_that_compiles(routes: Sequence[Route], module: Route, options: Option
         taken = route
         try:
             return taken(*args)
-        except AssumptionError as broken:
-            instead = placement.in_aten(module, str(broken), options)
+        except (AssumptionError, OverlapError) as refusal:
+            if taken is routes[-1]:  # It comes from something that the module calls.
+                raise
+            reason = _MISPLACED if isinstance(refusal, OverlapError) else str(refusal)
+            instead = placement.in_aten(module, reason, options)
         except CompilerFault:
             route, instead = routes[routes.index(taken) + 1], run
         return instead(*args)
@@ -162,18 +170,17 @@ def _entrance(module: torch.nn.Module, inputs: Sequence[Any], forward: Pass) -> 
     return Entrance(needs_wrapper, merged, sharing, viewed)
 
 
-def _guarding_overlap(traced: Traced, module: Route) -> Route:
-    """PyTorch does not guard on how arguments overlap, though a graph that writes to one depends on it."""
-    wrapper, merged, viewed = traced.wrapper, traced.entrance.merged, traced.entrance.viewed
+def _guarding_overlap(wrapper: Route, entrance: Entrance) -> Route:
+    """PyTorch does not guard on how arguments overlap, though a graph that writes to one depends on it.
+
+    The executable checks the tensors that it sees. This is for what only AOTAutograd's wrapper relies on.
+    """
+    merged, viewed = entrance.merged, entrance.viewed
 
     def run(*args: Any) -> Any:
-        try:
-            is_as_traced = not merged or _sharing([args[i] for i in merged]) == traced.entrance.sharing
-            if is_as_traced and not any(args[i].storage_offset() for i in viewed):
-                return wrapper(*args)
-        except OverlapError:
-            pass
-        reason = "an argument lies elsewhere in its storage, or is shared otherwise, than its trace assumes"
-        return placement.in_aten(module, reason, traced.forward.options)(*args)
+        is_as_traced = not merged or _sharing([args[i] for i in merged]) == entrance.sharing
+        if not is_as_traced or any(args[i].storage_offset() for i in viewed):
+            raise OverlapError(_MISPLACED)
+        return wrapper(*args)
 
-    return run
+    return run if merged or viewed else wrapper

@@ -1,4 +1,4 @@
-"""What a file's writer and its readers share: the names of its entries, and how a call gives its symbols."""
+"""What a file's writer and its readers share: the names of its entries, and those that only Python reads."""
 
 import contextlib
 import json
@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
-
-import torch
 
 from warpweld import _core
 from warpweld.errors import UserError
@@ -74,25 +72,3 @@ def read_python_part(file: _core.ModelFile) -> PythonPart:
     record = read_json(file, PYTHON)
     refuse_unknown(record, (each.name for each in fields(PythonPart)))
     return PythonPart(**record)
-
-
-def read_symbols(
-    sources: Iterable[_core.SymbolSource], names: Sequence[str], inputs: Sequence[Any]
-) -> list[int]:
-    def read(source: _core.SymbolSource) -> int:
-        value = inputs[source.argument]
-        if source.kind is _core.SymbolKind.number:
-            return int(value)
-        if not isinstance(value, torch.Tensor) or source.axis >= value.ndim:
-            raise UserError(
-                f"the argument {names[source.argument]} must be a tensor of more than {source.axis} axes."
-            )
-        return (value.shape if source.kind is _core.SymbolKind.size else value.stride())[source.axis]
-
-    return [read(source) for source in sources]
-
-
-def check_conditions(conditions: Iterable[tuple[Any, str]], symbols: Sequence[int]) -> None:
-    for holds, text in conditions:
-        if not _core.exact_value(holds, symbols):
-            raise UserError(f"the model was saved for calls where {text}.") from None

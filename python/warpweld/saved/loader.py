@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warpweld import _core, host
-from warpweld.errors import AssumptionError, StrideError, UserError
+from warpweld.errors import StrideError, UserError
 from warpweld.options import Overrides, overrides_in_force
 from warpweld.runtime import runtime
 from warpweld.saved import entries, structures, values
@@ -94,11 +94,6 @@ class Program:
     def __init__(self, file: _core.ModelFile, device: torch.device, calls: Callable[[Any], Any]) -> None:
         self.manifest = manifest = entries.read_json(file, entries.MANIFEST)
         self.python = python = entries.read_python_part(file)
-        self.sources = [
-            _core.SymbolSource(_core.SymbolKind[each["source"]], each["argument"], each["axis"])
-            for each in manifest["symbols"]
-        ]
-        self.conditions = [(_expression(each["holds"]), each["text"]) for each in manifest["conditions"]]
         ordinal = device.index if device.type == "cuda" else _CPU_ORDINAL
         options = _core.ProgramOptions(
             debug=False,
@@ -111,8 +106,11 @@ class Program:
             ordinal=ordinal,
             tensors=manifest["tensors"],
             scalars=python.scalars,
-            symbols=self.sources,
-            written=[i for i, argument in enumerate(manifest["tensors"]) if argument in manifest["written"]],
+            symbols=[
+                _core.SymbolSource(_core.SymbolKind[each["source"]], each["argument"], each["axis"])
+                for each in manifest["symbols"]
+            ],
+            written=file.written_inputs,
             calls=[
                 tile or _core.ExternalCall(calls(call), call["is_fallback"])
                 for tile, call in zip(file.tile_calls(runtime(), options), python.calls, strict=True)
@@ -120,10 +118,7 @@ class Program:
             results=tuple(values.decode(python.results, device)),
             tensor_results=python.tensor_results,
             size_results=[(place, _expression(size)) for place, size in python.size_results],
-            assumptions=_core.Assumptions(
-                conditions=[holds for holds, _ in self.conditions],
-                integers=[_expression(each) for each in manifest["integers"]],
-            ),
+            assumptions=file.assumptions,
         )
         file.offer_kernels(runtime(), ordinal)
         self.executable = _core.Executable(runtime(), host.pytorch(), file.graph, options, interface)
@@ -220,20 +215,17 @@ class Model:
                 for argument in copies.keys() & self._written_inputs:
                     inputs[argument].copy_(copies[argument])
             return results
-        if all(source.argument < len(inputs) for source in self._program.sources):
-            symbols = entries.read_symbols(self._program.sources, self._names, inputs)
-            if isinstance(error, AssumptionError):
-                entries.check_conditions(self._program.conditions, symbols)
         raise self._renamed(error) from None
 
     def _renamed(self, error: UserError) -> UserError:
-        """The core knows tensors by their numbers."""
+        """The core knows tensors and arguments by their numbers."""
         arguments = self._program.manifest["tensors"]
 
         def name(match: re.Match[str]) -> str:
-            number = int(match[1])
-            is_known = number < len(arguments) and arguments[number] < len(self._names)
-            return f"'{self._names[arguments[number]]}'" if is_known else match[0]
+            places = arguments if match[1] == "input" else range(len(self._names))
+            number = int(match[2])
+            is_known = number < len(places) and places[number] < len(self._names)
+            return f"'{self._names[places[number]]}'" if is_known else match[0]
 
-        error.args = (re.sub(r"\binput (\d+)", name, str(error)),)
+        error.args = (re.sub(r"\b(input|argument) (\d+)", name, str(error)),)
         return error

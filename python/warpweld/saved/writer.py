@@ -101,6 +101,16 @@ def _weight_entry(weight: Weight) -> tuple[str, Sequence[int], Any]:
     return str(dense.dtype).removeprefix("torch."), tuple(dense.shape), flat.view(torch.uint8).numpy()
 
 
+def _read_symbol(source: _core.SymbolSource, name: str, value: Any) -> int:
+    if source.kind is _core.SymbolKind.number:
+        if not isinstance(value, int):
+            raise UserError(f"an example's {name} must be an integer.")
+        return value
+    if not isinstance(value, torch.Tensor) or source.axis >= value.ndim:
+        raise UserError(f"an example's {name} must be a tensor of more than {source.axis} axes.")
+    return (value.shape if source.kind is _core.SymbolKind.size else value.stride())[source.axis]
+
+
 def _fills_its_storage(tensor: torch.Tensor) -> bool:
     return tensor.storage_offset() == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
 
@@ -247,8 +257,12 @@ class _Description:
         sources = self._translator.sizes.sources
         if any(source.argument >= len(leaves) for source in sources):
             raise UserError("the model has sizes that only Python can work out, and so takes no examples.")
-        symbols = entries.read_symbols(sources, self._input_names, leaves)
-        entries.check_conditions(conditions.items(), symbols)
+        symbols = [
+            _read_symbol(each, self._input_names[each.argument], leaves[each.argument]) for each in sources
+        ]
+        for holds, text in conditions.items():
+            if not _core.exact_value(holds, symbols):
+                raise UserError(f"an example is not among the model's calls, where {text}.")
         return symbols
 
     def _for_python(self) -> entries.PythonPart:
