@@ -113,6 +113,19 @@ def test_sizes_outside_the_exported_ones_are_refused(new, saved):
         saved(model, new.normal(12), dynamic=[{0: 2 * size}], examples=[((new.normal(13),), {})])
 
 
+def test_a_size_may_be_one_unless_that_changes_the_program(new, saved):
+    def attending(_, x):
+        x = x.transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(x, x, x) + x.contiguous()
+
+    model, length = Lambda(attending), [{1: Dim("length", min=1, max=7)}]
+    check(saved(model, new.normal(1, 3, 2, 8), dynamic=length), model, new.normal(1, 1, 2, 8))
+    for function in (lambda _, x: x.squeeze(1) + 1, lambda _, x: x.squeeze() + 1):
+        loaded = saved(Lambda(function), new.normal(2, 3), dynamic=[{1: DYNAMIC}])
+        with pytest.raises(warpweld.UserError, match="saved for calls where"):
+            loaded(new.normal(2, 1))
+
+
 def test_buffers_are_updated_and_the_file_is_not(new, saved, path):
     def function(self, x, position):
         self.cache.index_copy_(0, position, x)

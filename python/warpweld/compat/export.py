@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -15,11 +16,27 @@ from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 
+class _Environment(ShapeEnv):
+    """Can answer that a size is above 1, and neither guard on that nor remember it."""
+
+    ignores_ones = False
+
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.ignores_ones and len(symbols := orig_expr.free_symbols) == 1:
+            (size,) = symbols
+            if self.var_to_range[size].lower == 1:
+                if orig_expr in (sympy.Ne(size, 1), sympy.Gt(size, 1), sympy.Ge(size, 2)):
+                    return sympy.true
+                if orig_expr in (sympy.Eq(size, 1), sympy.Le(size, 1), sympy.Lt(size, 2)):
+                    return sympy.false
+        return super().evaluate_expr(orig_expr, *args, **kwargs)
+
+
 class Symbols:
     """Sizes of one trace's own, so that what it assumes is neither lost nor left in the user's program."""
 
     def __init__(self) -> None:
-        self._environment = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self._environment = _Environment(specialize_zero_one=False, duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
 
     def new(self, hint: int, lowest: int | None, highest: int | None) -> sympy.Symbol:
@@ -52,8 +69,14 @@ class Symbols:
             yield
 
     @contextmanager
+    def ignoring_ones(self) -> Iterator[None]:
+        """For work that asks whether a size is 1 only to spare a copy, as `contiguous` does."""
+        with mock.patch.object(self._environment, "ignores_ones", True):
+            yield
+
+    @contextmanager
     def tracing(self) -> Iterator[None]:
-        """As in an exported program, what holds for larger sizes is taken to hold for a size of 1."""
+        """As in an exported program, layouts are those of larger sizes even where a size is 1."""
         with tracing(TracingContext(self._mode)), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             yield
 

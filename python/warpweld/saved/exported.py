@@ -33,6 +33,10 @@ _FUNCTIONS: dict[Any, Any] = {
     aten.where.self: torch.where,
 }
 
+# These give the same values whether or not they know that a size is 1.
+_LAYOUT_ONLY = """aten::contiguous aten::reshape aten::reshape_as aten::flatten aten::copy_ aten::matmul aten::linear
+    aten::einsum aten::repeat_interleave aten::scaled_dot_product_attention"""
+
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The axes from the outermost to the innermost if it is dense, and otherwise as they come."""
@@ -89,6 +93,13 @@ def _respelled(graph: fx.Graph, target: Any, args: tuple[Any, ...], kwargs: dict
         before = [slice(None)] * (axis % compat.value_of(source).ndim)
         return graph.call_function(operator.getitem, (source, (*before, slice(*bounds))))
     return graph.call_function(_FUNCTIONS.get(target, target), args, kwargs)
+
+
+def _guard_squeezed(x: Tensor, dim: Any = None) -> None:
+    """Tracing keeps a dynamic axis without a guard, but eager drops it in a call where its size is 1."""
+    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for axis in axes if x.ndim else ():
+        bool(x.shape[axis] != 1)
 
 
 @contextlib.contextmanager
@@ -226,14 +237,19 @@ class Exported:
             raise UserError(f"the exported program calls {node.target}, which cannot be saved.")
         copy = _respelled(graph, node.target, args, kwargs)
         copy.stack_trace = node.stack_trace
-        compat.set_value(copy, node.target(*given, **named))  # type: ignore[operator]
+        name = node.target.name().partition(".")[0] if isinstance(node.target, compat.OpOverload) else None
+        if name in ("aten::squeeze", "aten::squeeze_"):
+            _guard_squeezed(*given, **named)
+        with self.sizes.symbols.ignoring_ones() if name in _LAYOUT_ONLY.split() else contextlib.nullcontext():
+            compat.set_value(copy, node.target(*given, **named))  # type: ignore[operator]
         return copy
 
     def trace(self, options: Options) -> Pass:
         with torch.inference_mode(False), torch.no_grad(), self.sizes.symbols.tracing(), _for_any_device():
             with self.sizes.symbols.propagating():
                 module, arguments = self._flattened()
-            _, (traced,) = trace_passes(module, arguments, options)
+            with self.sizes.symbols.ignoring_ones():  # Each operator that depends on it has just said so.
+                _, (traced,) = trace_passes(module, arguments, options)
         if len(traced.trace.arguments) != len(arguments) or len(traced.trace.results) != len(self._outputs):
             raise UserError(
                 "the model has effects, or changes the shape of an argument, and cannot be saved."
