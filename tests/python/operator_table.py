@@ -27,9 +27,9 @@ SECTIONS = {
 def rows(tables):
     names = defaultdict(set)
     for target, rule in (entry for each in tables for entry in each.items()):
-        namespace, name, *_ = str(target).split(".")
+        namespace, _, overload = str(target).partition(".")
         if namespace == "aten":
-            names[getattr(rule, "func", rule).__module__.rpartition(".")[2]].add(name)
+            names[getattr(rule, "func", rule).__module__.rpartition(".")[2]].add(overload.partition(".")[0])
     for module, listed in sorted(names.items()):
         yield f"| {module.replace('_', ' ')} | {', '.join(f'`{name}`' for name in sorted(listed))} |\n"
 
