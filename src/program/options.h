@@ -35,8 +35,9 @@ struct ProgramOptions {
   MatmulMode matmul = MatmulMode::Auto;
 
   Specialisation specialise = Specialisation::Always;
-  std::vector<std::int64_t> largest_symbols =
-      {};  // That the first general variant is to serve; 0 if unknown.
+
+  // The values that the first general variant is to serve, with 0 for a symbol that has no bound.
+  std::vector<std::int64_t> largest_symbols = {};
 };
 
 }  // namespace warpweld

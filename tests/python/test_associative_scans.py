@@ -8,7 +8,7 @@ from torch._higher_order_ops.associative_scan import associative_scan
 
 import random_scans
 import warpweld
-from harness import ARCHITECTURES, BF16, F32, F64, check, kernels_of
+from harness import ARCHITECTURES, BF16, F32, F64, check, compile, kernels_of
 from random_scans import check_scan, decays, linear, matrices, scan, shears
 from warpweld._testing import overrides
 
@@ -64,6 +64,11 @@ def test_a_combiner_without_a_lowering_runs_in_aten_and_says_why(new):
     check_scan(program, [(x,)], fallbacks=1)
     (fallback,) = warpweld.explain(lambda x: program(scan, x), x).fallbacks
     assert fallback.reason == "its combiner uses aten.gcd.default"
+
+
+def test_aten_gives_a_combiner_the_slices_that_it_was_traced_for(new):
+    z = torch.complex(new.normal(6, 2), new.normal(6, 2))
+    torch.testing.assert_close(compile(lambda z: scan(lambda a, b: (a * b,), (z,), 0)[0])(z), z.cumprod(0))
 
 
 @thorough

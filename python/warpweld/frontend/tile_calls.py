@@ -62,7 +62,7 @@ def in_core(call: Call) -> _core.ExternalCall | None:
     """It shares its variants with the kernel's calls outside the graph."""
     try:
         use = TileCalls().encode(call)
-    except UserError:
+    except (UserError, KeyError):  # A graph that was compiled ahead may be loaded before its kernel is made.
         return None
     writes = "written" in use
     kernel = tracing.kernel_of(call.kwargs["kernel"] if writes else call.args[0])

@@ -26,7 +26,14 @@ class Combiner:
     trace: Trace
 
     def __call__(self, *operands: Any) -> Any:
-        """For a scan that is left to ATen."""
+        """For a scan that is left to ATen, which passes many slices at once. The trace may count on the shape of one."""
+        count = len(self.trace.results)
+        if len(operands[0]) == 0:
+            return operands[:count]
+        axes = [0 if i < 2 * count else None for i in range(len(operands))]
+        return torch.vmap(self._run, in_dims=tuple(axes))(*operands)
+
+    def _run(self, *operands: Any) -> Any:
         values: dict[Step, Any] = {}
         for step in self.trace.steps:
             args, kwargs = substitute((step.args, step.kwargs), Step, values.__getitem__)
