@@ -1,4 +1,4 @@
-"""Imports and includes run one way, as docs/pytorch.md and docs/architecture.md say."""
+"""Imports and includes run one way, as docs/front-end.md and docs/architecture.md say."""
 
 import ast
 import graphlib
