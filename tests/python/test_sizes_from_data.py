@@ -152,6 +152,15 @@ def test_a_region_may_find_a_size(new):
         assert torch.allclose(compile(lambda x: region(x) + 1)(x), x.nonzero().float().sqrt().sum(0) + 1)
 
 
+@pytest.mark.host
+def test_a_selection_on_the_cpu_beside_a_gpus_work_is_not_emulated():
+    def fn(x, scores):
+        return x.sin(), scores[scores > 0].exp()
+
+    report = warpweld.explain(fn, torch.empty(8, device="meta"), torch.ones(8))
+    assert [kernel.operators for kernel in report.kernels] == [["aten.sin.default"]]
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=thorough) for seed in range(1, 10))])
 def test_random_selections(device, seed):
     counts, failures = random_selections.run(str(seed), SimpleNamespace(device=device))

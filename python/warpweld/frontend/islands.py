@@ -19,6 +19,7 @@ from warpweld.compat.aot import Convention
 from warpweld.errors import StrideError
 from warpweld.frontend import calls, effects, in_place, saved_layouts
 from warpweld.frontend.faults import Resilient
+from warpweld.frontend.translate import home_device
 from warpweld.lowering.table import FEEDERS, VIEWED_VALUES, aten, lowering_of
 from warpweld.options import Options
 from warpweld.trace import Known, NumberType, Step, TensorType, Trace, Type, substitute, symbols_in
@@ -148,7 +149,7 @@ class _Outliner:
     """Goes through the steps in order. Those that need nothing of the open island are moved before it."""
 
     def __init__(self, graph: Trace, convention: Convention, options: Options) -> None:
-        self.graph, self.options = graph, options
+        self.graph, self.options, self.home = graph, options, home_device(graph)
         self.steps: list[Step] = []
         self.members: dict[Step, None] = {}  # Of the open island.
         self.views: set[Step] = (
@@ -207,9 +208,16 @@ class _Outliner:
             return needs_island
         if isinstance(step.type, NumberType):
             return needs_island and not isinstance(step.target, compat.OpOverload)
-        return _becomes_kernels(step) and (
-            self._is_dynamic(step) or (needs_island and step not in self.in_place)
+        return (
+            _becomes_kernels(step)
+            and self._is_at_home(step)
+            and (self._is_dynamic(step) or (needs_island and step not in self.in_place))
         )
+
+    def _is_at_home(self, step: Step) -> bool:
+        """An island of a GPU's graph that had only the CPU's tensors would run in the emulator."""
+        types = step.type if isinstance(step.type, tuple) else (step.type,)
+        return all(each.device == self.home for each in types if isinstance(each, TensorType))
 
     def _close(self, place: int) -> None:
         members, self.members = self.members, {}
