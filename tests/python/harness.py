@@ -203,6 +203,17 @@ def check(fn, *args, **settings):
     check_calls(fn, [args], **settings)
 
 
+def check_against_cpu(fn, *args, **settings):
+    """For results on which eager is right and complete only on a CPU. `fn` must not write to its arguments."""
+    __tracebackhide__ = True
+
+    def reference(*args):
+        results = fn(*pytree.tree_map_only(Tensor, Tensor.cpu, args))
+        return pytree.tree_map_only(Tensor, lambda result: result.to(args[0].device), results)
+
+    check(reference, *args, compiled=compile(fn), **settings)
+
+
 def kernels_of(fn, *args, backward=False, **settings):
     args = pytree.tree_map_only(
         Tensor, lambda t: t.requires_grad_(backward and t.is_floating_point()), twins(args)

@@ -67,7 +67,7 @@ def test_a_new_process_needs_no_tracer_no_nvrtc_and_no_pickle(new, saved, path, 
     model, x = perceptron(new.device), new.normal(5, 16)
     saved(model, x, dynamic=[{0: Dim("batch")}], examples=[((x[:1],), {})], options={"strict": True})
     safetensors.torch.save_file({"x": x, "y": model(x).detach()}, tmp_path / "call")
-    run_python(
+    done = run_python(
         f"""
         import sys, safetensors.torch, torch, warpweld
         call = safetensors.torch.load_file({str(tmp_path / "call")!r}, device={new.device!r})
@@ -80,6 +80,7 @@ def test_a_new_process_needs_no_tracer_no_nvrtc_and_no_pickle(new, saved, path, 
         """,
         WARPWELD_NVRTC=str(tmp_path / "missing.so"),
     )
+    assert done.returncode == 0, done.stderr
 
 
 def test_other_sizes_and_other_gpus_compile_from_the_graph(new, saved, path):

@@ -18,6 +18,7 @@ from harness import (
     INTEGERS,
     assert_same,
     check,
+    check_against_cpu,
     check_calls,
     check_every_plan,
     compile,
@@ -35,6 +36,7 @@ def distinct(new, *shape, dtype=F32):
 
 
 def with_ties(new, *shape, dtype=F32):
+    """On a GPU, eager puts a NaN with a sign first in all but short rows."""
     if dtype.is_floating_point:
         palette = [-math.inf, -2, -0.0, 0, 1e-40, 2, math.inf, math.nan, -math.nan]
     else:
@@ -62,7 +64,7 @@ def test_a_stable_sort_keeps_the_order_of_ties_and_puts_nan_last(new, dtype):
             x[1:].sort(stable=True).values,
         )
 
-    check(fn, with_ties(new, 6, 133, dtype=dtype), exact=True)
+    check_against_cpu(fn, with_ties(new, 6, 133, dtype=dtype), exact=True)
 
 
 @pytest.mark.parametrize("dtype", [F16, F64, I32], ids=name_of)
@@ -71,7 +73,7 @@ def test_values_alone_are_sorted_without_positions(new, dtype):
         return x.sort().values, (x + 1).topk(5, largest=False).values
 
     x = with_ties(new, 5, 70, dtype=dtype)
-    check(fn, x, tolerance=0)
+    check_against_cpu(fn, x, tolerance=0)
     assert all(f"items of {max(dtype.itemsize, 4)} bytes" in kernel.plans[0] for kernel in kernels_of(fn, x))
 
 
@@ -79,9 +81,9 @@ def test_of_equals_topk_takes_the_first(new):
     x = with_ties(new, 3, 9000)
     with counted():
         values, positions = compile(lambda x: x.topk(20))(x)
-    wanted = x.sort(stable=True, descending=True)
-    assert_same(positions, wanted.indices[:, :20].contiguous())
-    assert_same(values, wanted.values[:, :20].contiguous(), exact=True)
+    wanted = x.cpu().sort(stable=True, descending=True)
+    assert_same(positions.cpu(), wanted.indices[:, :20].contiguous())
+    assert_same(values.cpu(), wanted.values[:, :20].contiguous(), exact=True)
 
 
 def test_selection_survives_rows_in_which_each_element_beats_all_before(new):
@@ -151,9 +153,10 @@ def test_ranks_and_their_gradients(new):
 
 
 def test_a_median_is_nan_unless_it_is_of_numbers(new):
+    """On a GPU, eager gives the position of any NaN."""
     x = distinct(new, 5, 12)
     x[0, 3] = x[0, 7] = x[1, 11] = x[2] = math.nan
-    check(
+    check_against_cpu(
         lambda x: (*x.median(1), x.nanmedian(1).values, x[:2].nanmedian(1).indices, x.nanmedian()),
         x,
         exact=True,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness import assert_same, check, compile, counted
+from harness import assert_same, check_against_cpu, compile, counted
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32], ids=str)
 
@@ -30,7 +30,7 @@ def test_they_are_moved_and_cast(new, numbers, dtype):
         )
 
     signed = new.of([-128, -2, 0, 5, 126, -7, 3, 1], torch.int8)
-    check(fn, numbers.to(dtype), signed, new.of([9, -2, 0], torch.int64), exact=True)
+    check_against_cpu(fn, numbers.to(dtype), signed, new.of([9, -2, 0], torch.int64), exact=True)
 
 
 def test_arithmetic_wraps_and_order_has_no_sign(numbers, dtype):
