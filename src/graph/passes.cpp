@@ -28,6 +28,21 @@ constexpr Pass passes[] = {
     {"drop_dead_nodes", drop_dead_nodes},
 };
 
+// Whether a node's memory may be seen by anything but a product or a library, which only read it.
+std::vector<bool> find_exposed(const Graph& graph) {
+  std::vector<bool> is_exposed(graph.nodes.size());
+  for (const NodeId output : graph.outputs) is_exposed[index_of(output)] = true;
+  for (std::size_t i = graph.nodes.size(); i-- > 0;) {
+    const Node& user = graph.nodes[i];
+    const auto* call = user.as<op::External>();
+    const bool only_reads = is_matmul(user) || (user.is<op::Window>() && !is_exposed[i]) ||
+                            (call != nullptr && call->keeps_nothing && !call->has_effects);
+    for (const NodeId operand : user.operands)
+      is_exposed[index_of(operand)] = is_exposed[index_of(operand)] || !only_reads;
+  }
+  return is_exposed;
+}
+
 }  // namespace
 
 Graph optimize(Graph graph, const Dump& dump) {
@@ -71,10 +86,12 @@ bool is_constant(const Node& node, double value) {
 
 Graph merge_duplicates(const Graph& graph) {
   std::map<std::tuple<std::vector<NodeId>, DType, Op, Shape>, NodeId> known;
-  return rewrite(graph, [&](Graph& result, Node node, NodeId) {
+  const std::vector<bool> is_exposed = find_exposed(graph);
+  return rewrite(graph, [&](Graph& result, Node node, NodeId old) {
     // What lies in memory may be different after a barrier.
     if (const auto* call = node.as<op::External>(); call != nullptr && call->is_barrier) known.clear();
-    if (node.is<op::Store>() || node.is<op::Scatter>() || node.is<op::Update>() || node.is<op::External>())
+    if ((node.is<op::Store>() && is_exposed[index_of(old)]) || node.is<op::Scatter>() ||
+        node.is<op::Update>() || node.is<op::External>())
       return result.add(std::move(node));
     const auto [entry, is_new] = known.try_emplace({node.operands, node.dtype, node.op, node.shape});
     if (is_new) entry->second = result.add(std::move(node));

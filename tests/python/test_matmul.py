@@ -89,6 +89,14 @@ def test_float32_is_generated_only_where_tf32_is_allowed(new, is_transposed):
         assert schedulers(check_generated(lambda a, b: (a @ b).relu(), a, b)) == ["matmul"]
 
 
+def test_a_factor_that_is_cast_for_each_product_is_stored_once(new):
+    def fn(x, gate, up):
+        return F.linear(x.to(BF16), gate) * F.linear(x.to(BF16), up), x.to(BF16)
+
+    _, gemm = check_generated(fn, small(new, 200, 64, dtype=F32), small(new, 136, 64), small(new, 136, 64))
+    assert gemm.name.startswith("matmul_pair")
+
+
 def test_tf32_operands_are_rounded_as_cublas_rounds_them(new):
     a = torch.full((16, 32), 1 + 2**-11 + 2**-12, device=new.device)
     with tf32_allowed():

@@ -8,7 +8,7 @@ import torch
 import random_special_products
 import warpweld
 from benchmarks import special_products
-from harness import BF16, F16, F32, I8, check_calls, compile
+from harness import BF16, F16, F32, I8, check_calls, compile, counted
 from random_special_products import E4M3, E5M2
 from test_matmul import GENERATED, check_generated, meta, small
 from warpweld._testing import overrides
@@ -68,12 +68,32 @@ def test_scales_by_block_ride_on_the_promotion(new, rows, columns):
 
 
 def test_a_quantised_gate_is_two_kernels():
-    weights = [meta(14336, 4096, dtype=E4M3), meta(14336, 1, dtype=F32)] * 2
+    weights = [each for _ in range(2) for each in (meta(14336, 4096, dtype=E4M3), meta(14336, 1, dtype=F32))]
     report = warpweld.explain(
         special_products.fp8_gated, meta(4096, 4096), *weights, arch="sm_90", options=GENERATED
     )
     assert [kernel.scheduler == "matmul" for kernel in report.kernels] == [False, True]
+    assert report.kernels[1].name.startswith("matmul_pair")
     assert not any(kernel.spill_bytes for kernel in report.kernels)
+
+
+@pytest.mark.thorough
+def test_torchaos_float8_training_follows_eager(new):
+    from torchao.float8 import convert_to_float8_training
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
+    convert_to_float8_training(model.to(new.device, BF16))
+    x = new.normal(48, 32, dtype=BF16)
+
+    def gradients(fn):
+        return torch.autograd.grad(fn(x).square().mean(), [*model.parameters()])
+
+    with overrides(device="few"), counted():
+        got = gradients(compile(model, **GENERATED))
+        assert not warpweld.explain(model, x, backward=True, options=GENERATED).library_calls
+    for actual, expected in zip(got, gradients(model), strict=True):
+        assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
 def test_rows_may_change(new):

@@ -22,9 +22,8 @@ _LEAST_CHANNELS_OF_VOLUMES = 16  # With fewer, cuDNN may have no use for the ten
 
 
 def _uses_tensor_cores(dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 2 or (
-        dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    )
+    cudnn: Any = torch.backends.cudnn
+    return dtype.itemsize == 2 or (dtype == torch.float32 and cudnn.conv.fp32_precision == "tf32")
 
 
 def wants_channels_last(weight: Any, groups: Any, follows_others: bool = False) -> bool:

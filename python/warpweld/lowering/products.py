@@ -101,8 +101,14 @@ def multiply_groups(
     out_dtype: torch.dtype | None = None,
 ) -> Value:
     """The groups cut K of two matrices, or else the other axis of the one operand that is no batch."""
-    if op.dtype.itemsize != 2 or bias is not None or is_left_to_cublas(a):
-        return NotImplemented
+    if op.dtype.itemsize != 2 or bias is not None:
+        raise Unsupported("it has a bias, or a result of more than 16 bits")
+    if is_left_to_cublas(a):
+        raise Unsupported(
+            "without wgmma, it is generated only if the option 'matmul' is 'generated'"
+            if a.graph.matmul == "auto"
+            else "the option 'matmul' is 'library'"
+        )
     _check_dtypes(a, b)
     if offs is None:
         return multiply_matrices(a, b, op.dtype)

@@ -16,6 +16,11 @@ _BLOCK = 128
 _FACTOR_DTYPES = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
+def _require_request(graph: Graph) -> None:
+    if graph.matmul != "generated":
+        raise Unsupported("products of 8 bits are generated only if the option 'matmul' is 'generated'")
+
+
 def _sums(operands: Sequence[Tensor], sums_coarsely: bool = False, blocks: tuple[int, int] = (0, 0)) -> Value:
     graph = operands[0].graph
     graph.require(_core.less(0, operands[0].shape[-1]), "it has nothing to sum")
@@ -26,8 +31,9 @@ def _sums(operands: Sequence[Tensor], sums_coarsely: bool = False, blocks: tuple
 
 @feeds(aten._int_mm.default)
 def multiply_int8(op: Operation, a: Tensor, b: Tensor) -> Value:
-    if op.graph.matmul != "generated" or a.dtype != torch.int8 or b.dtype != torch.int8:
-        return NotImplemented
+    _require_request(op.graph)
+    if a.dtype != torch.int8 or b.dtype != torch.int8:
+        raise Unsupported("its operands are not int8")
     return _sums([a, b])
 
 
@@ -76,9 +82,10 @@ def multiply_float8(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Value:
-    if op.graph.matmul != "generated" or not runtime().has_float8_mma(op.graph.place):
-        return NotImplemented
+    _require_request(op.graph)
+    if not runtime().has_float8_mma(op.graph.place):
+        raise Unsupported("the GPU has no tensor cores for FP8")
     if not {a.dtype, b.dtype} <= _FACTOR_DTYPES or is_float8(op.dtype) or scale_result is not None:
-        return NotImplemented
+        raise Unsupported("its operands are not E4M3 or E5M2, or its result is quantised")
     product = _scaled_sums(a, b, scale_a, scale_b, use_fast_accum)
     return product if bias is None else product + bias.reshape(product.shape[1:]).to(torch.float32)
