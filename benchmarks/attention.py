@@ -1,5 +1,7 @@
 """The workloads of attention. Operands lie as projections leave them: [batch, position, head, size]."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks.workload import Tensors, Workload
 
@@ -87,6 +90,30 @@ def _packed(b: int, h: int, length: int, d: int) -> Workload:
     )
 
 
+def _varlen(h: int, d: int) -> Workload:
+    lengths = [128 * (13 * n % 32 + 1) - 7 * (n % 5) for n in range(32)]
+
+    def fn(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
+        if q.dtype == BF16 and (q.is_cuda or torch.compiler.is_compiling()):
+            return varlen_attn(q, k, v, offsets, offsets, 4096, 4096, window_size=(-1, 0))
+        # The reference: FlashAttention has neither float32 nor a CPU.
+        pieces = (x.transpose(0, 1)[None].tensor_split(offsets[1:-1].tolist(), 2) for x in (q, k, v))
+        results = list(map(functools.partial(F.scaled_dot_product_attention, is_causal=True), *pieces))
+        return torch.cat(results, 2)[0].transpose(0, 1)
+
+    def inputs(new: Tensors) -> tuple[Tensor, ...]:
+        offsets = [0, *itertools.accumulate(map(new.size, lengths))]
+        shape = offsets[-1], new.size(h), new.size(d)
+        operands = (torch.randn(shape, dtype=BF16, device=new.device) for _ in range(3))
+        return *operands, torch.tensor(offsets, dtype=torch.int32, device=new.device)
+
+    flops = 7 * h * d * sum(length**2 for length in lengths)
+    about = f"32 causal sequences of up to 4096 tokens, bfloat16, [token, {h}, size], {flops / 1e9:.4g} GFLOP"
+    return Workload(
+        f"varlen_d{d}_train", "packed_attention", fn, inputs, flops=flops, train=True, about=about
+    )
+
+
 def _in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return (query >= key) & (query - key < WINDOW)
 
@@ -156,6 +183,7 @@ MORE_ATTENTION = [
     attention(2, 16, 2048, 2048, 160, train=True, family="attention_training"),
     _packed(4, 32, 2048, 64),
     attention(4, 8, 4096, 4096, 256, causal=True, train=True, dtype=BF16, family="wide_attention"),
+    *(_varlen(16, d) for d in (64, 128)),
 ]
 
 MODEL_ATTENTION = [

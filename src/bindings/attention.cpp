@@ -44,6 +44,8 @@ void bind_attention(nb::module_& module) {
       .value("transposed_masked_indices", Attention::TransposedMaskedIndices)
       .value("transposed_whole_count", Attention::TransposedWholeCount)
       .value("transposed_whole_indices", Attention::TransposedWholeIndices)
+      .value("spans", Attention::Spans)
+      .value("transposed_spans", Attention::TransposedSpans)
       .value("slope", Attention::Slope)
       .value("out_gradient", Attention::OutGradient)
       .value("log_sum_exp", Attention::LogSumExp)

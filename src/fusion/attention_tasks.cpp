@@ -46,7 +46,7 @@ class AttentionTasks::Queries {
   Shape extents(const Expr& last) const { return {extents_[0], extents_[1], extents_[2], last}; }
 
   std::vector<Expr> point(const Expr& last) const {
-    const std::vector<Expr> at = coordinates(extents(last));
+    std::vector<Expr> at = coordinates(extents(last));
     if (!folds_) return at;
     return {at[0], at[1] * group_ + at[2] / per_head_, at[2] % per_head_, at[3]};
   }
@@ -88,6 +88,10 @@ void AttentionTasks::add(NodeId id, const std::vector<NodeId>& results) {
     add_backward(node, used);
 }
 
+bool AttentionTasks::is_given(const Node& node, Attention::Operand which) const {
+  return graph_[node.operands[which]].dtype != DType::Bool;
+}
+
 AttentionTasks::Queries AttentionTasks::queries_of(const Node& node, bool folds) const {
   return {graph_[node.operands[Attention::Query]].shape, graph_[node.operands[Attention::Key]].shape, folds};
 }
@@ -127,9 +131,9 @@ void AttentionTasks::place_operands(AttentionPass& pass, const Node& node, const
   place_queries(pass, node, queries);
   for (int position = Attention::Key; position < Attention::operand_count; ++position) {
     const auto which = static_cast<Attention::Operand>(position);
-    const Node& given = graph_[node.operands[which]];
-    if (is_inlined(which) || given.dtype == DType::Bool) continue;
-    work.operands[which] = place_operand(node, which, given.shape, coordinates(given.shape));
+    if (is_inlined(which) || !is_given(node, which)) continue;
+    const Shape& shape = graph_[node.operands[which]].shape;
+    work.operands[which] = place_operand(node, which, shape, coordinates(shape));
   }
   if (work.scores.bias)
     work.bias = tensors_.place({.segment = work.scores.segment,
@@ -185,7 +189,8 @@ bool AttentionTasks::add_decoding(const Node& node, NodeId out, bool is_bounded)
 void AttentionTasks::add_forward(const Node& node, const Used& used) {
   const auto& op = std::get<Attention>(node.op);
   Shape shape = graph_[node.operands[Attention::Query]].shape;
-  const bool is_dense = !attention::has_dropout(op) && !attention::has_block_lists(op);
+  const bool is_dense =
+      !attention::has_dropout(op) && !attention::has_block_lists(op) && !is_given(node, Attention::Spans);
   const Queries queries = queries_of(node, is_dense && shape[query_axis] == 1);
   AttentionPass pass = analyse(node, queries, node.dtype);
   attention::Work& work = pass.work;

@@ -41,6 +41,7 @@ class AttentionTasks {
   void add_backward(const Node& node, const Used& used);
   void add_task(AttentionPass pass);
 
+  bool is_given(const Node& node, op::Attention::Operand which) const;  // For any but Visible.
   Queries queries_of(const Node& node, bool folds) const;
   AttentionPass analyse(const Node& node, const Queries& queries, std::optional<DType> tile_dtype);
   std::optional<attention::Cache> find_cache(NodeId operand, std::set<int>& origins);

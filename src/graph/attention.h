@@ -35,11 +35,16 @@ struct Attention {
     WholeCount,
     WholeIndices,
 
-    // The rest are for Backward, first the same lists for each block of keys.
+    // For each query, the first key that it sees and the end of those. Neither falls from one query to the
+    // next, or exceeds the number of keys. It goes with no other mask, no bias and no dropout.
+    Spans,  // [batch, 1, query, 2], in int32.
+
+    // The rest are for Backward, first the same for each block of keys, or each key.
     TransposedMaskedCount,
     TransposedMaskedIndices,
     TransposedWholeCount,
     TransposedWholeIndices,
+    TransposedSpans,
 
     Slope,  // The derivative of Score by Products.
     Out,

@@ -102,10 +102,12 @@ std::string_view name_in_files(Attention::Operand operand) {
     case Attention::MaskedIndices: return "masked_indices";
     case Attention::WholeCount: return "whole_count";
     case Attention::WholeIndices: return "whole_indices";
+    case Attention::Spans: return "spans";
     case Attention::TransposedMaskedCount: return "transposed_masked_count";
     case Attention::TransposedMaskedIndices: return "transposed_masked_indices";
     case Attention::TransposedWholeCount: return "transposed_whole_count";
     case Attention::TransposedWholeIndices: return "transposed_whole_indices";
+    case Attention::TransposedSpans: return "transposed_spans";
     case Attention::Slope: return "slope";
     case Attention::Out: return "out";
     case Attention::OutGradient: return "out_gradient";

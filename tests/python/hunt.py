@@ -36,6 +36,7 @@ SEARCHES = {
     "modules": "random_modules",
     "attention": "random_attention",
     "caches": "random_caches",
+    "packings": "random_packings",
     "updates": "random_updates",
     "states": "random_states",
     "calls": "random_calls",

@@ -188,7 +188,7 @@ def test_a_trained_table_says_that_its_gradient_holds_all_scores():
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("size", [slow(64), 128, slow(256)])
+@pytest.mark.parametrize("size", [64, slow(128), slow(256)])
 @pytest.mark.parametrize("arch", [each if each == "sm_80" else slow(each) for each in ARCHITECTURES])
 def test_long_sequences_train_by_their_first_plans(arch, size):
     """A plan is given up if it spills."""

@@ -74,7 +74,7 @@ def page_pool(new, lengths, page, per_sequence, size=32, dtype=F16, stored=None)
     return (q, *pool, pages, lengths), (q, *spoilt, pages.masked_fill(~is_listed, 1 << 40), lengths)
 
 
-@pytest.mark.parametrize("target", [None, slow("sm_86"), "few"])
+@pytest.mark.parametrize("target", [slow(None), slow("sm_86"), "few"])
 def test_each_sequence_is_read_up_to_its_length(new, target):
     q, k, v = cache(new, 6, 520)
     lengths = new.of([300, 0, 1, 520, 17, 16], I32)

@@ -12,6 +12,7 @@ from torch import fx
 
 from warpweld import _core, compat
 from warpweld.attention.operators import ATTENTION_PASSES
+from warpweld.attention.packed import PACKED_PASSES
 from warpweld.compat import aot
 from warpweld.compat.aot import JointGraph
 from warpweld.frontend import epilogues
@@ -41,7 +42,7 @@ def _fuses(node: fx.Node) -> bool:
 
 
 def _needs_in_memory(reader: fx.Node, node: fx.Node) -> bool:
-    if reader.target not in ATTENTION_PASSES:
+    if reader.target not in (*ATTENTION_PASSES, *PACKED_PASSES):
         return not _fuses(reader)
     for operand in cast(tuple[fx.Node, ...], reader.args[:3]):  # Queries, keys and values.
         while operand is not node and _is_view(operand):

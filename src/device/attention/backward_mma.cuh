@@ -24,11 +24,11 @@ class Visits {
         tile_(tile),
         part_(part),
         heads_(heads_of<C>(problem, tile)),
-        walk_(problem, tile, heads_.begin) {}
+        walk_(problem, tile, heads_.begin, part) {}
 
   __device__ __forceinline__ Visit current() const {
-    const Steps seen = walk_.steps_of(part_);
-    return {heads_.begin, walk_.step(step_, part_), seen.begin <= step_ && step_ < seen.end};
+    const Steps seen = walk_.seen_steps();
+    return {heads_.begin, walk_.step(step_), seen.begin <= step_ && step_ < seen.end};
   }
 
   // False after the last.
@@ -36,7 +36,7 @@ class Visits {
     if (++step_ < walk_.steps()) return true;
     if (++heads_.begin == heads_.end) return false;
     step_ = 0;
-    if constexpr (C.has_block_lists) walk_ = Walk<C>(problem_, tile_, heads_.begin);
+    if constexpr (C.has_block_lists) walk_ = Walk<C>(problem_, tile_, heads_.begin, part_);
     return true;
   }
 

@@ -80,10 +80,10 @@ class WgmmaBackward {
                           (for_keys ? statistic_count<C> * sizeof(float) * C.tile_columns : 0);
 #pragma unroll 1
     for (int head = heads.begin; head < heads.end; ++head) {
-      const Walk<C> walk(problem, tile, head);
+      const Walk<C> walk(problem, tile, head, tile.first_row);
 #pragma unroll 1
       for (int j = 0; j < walk.steps(); ++j) {
-        const int column = walk.step(j, tile.first_row).first_column;
+        const int column = walk.step(j).first_column;
         columns_.fill(bytes, [&](SharedAddress buffer, Barrier full) {
           const Source &first = for_keys ? sources.q : sources.k,
                        &second = for_keys ? sources.d_out : sources.v;
@@ -182,11 +182,11 @@ class WgmmaBackward {
       };
 #pragma unroll 1
       for (int head = heads.begin; head < heads.end; ++head) {
-        const Walk<C> walk(problem, tile, head);
-        const Steps steps = walk.steps_of(part);
+        const Walk<C> walk(problem, tile, head, part);
+        const Steps steps = walk.seen_steps();
 #pragma unroll 1
         for (int j = 0; j < walk.steps(); ++j) {
-          const Step step = walk.step(j, part);
+          const Step step = walk.step(j);
           if (steps.begin <= j && j < steps.end)
             take_step(head, step, false);
           else
@@ -200,12 +200,12 @@ class WgmmaBackward {
     } else {
 #pragma unroll 1
       for (int head = heads.begin; head < heads.end; ++head) {
-        const Walk<C> walk(problem, tile, head);
-        const Steps steps = walk.steps_of(part);
+        const Walk<C> walk(problem, tile, head, part);
+        const Steps steps = walk.seen_steps();
         columns_.skip(skipped + steps.begin);
 #pragma unroll 1
         for (int j = steps.begin; j < steps.end; ++j)
-          take_step(head, walk.step(j, part), head + 1 == heads.end && j + 1 == steps.end);
+          take_step(head, walk.step(j), head + 1 == heads.end && j + 1 == steps.end);
         skipped = walk.steps() - steps.end;
       }
     }

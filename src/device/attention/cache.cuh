@@ -20,7 +20,7 @@ Cache(Row, Scale) -> Cache<Row, Scale>;
 // The keys of one step that are read. All others count as zeros.
 struct StepKeys {
   int batch, head, first;
-  KeyRange seen;
+  Span seen;
 
   __device__ __forceinline__ bool has(int i) const { return first + i >= seen.begin && first + i < seen.end; }
   __device__ __forceinline__ Position nearest(int i) const {

@@ -40,9 +40,9 @@ class MmaForward {
     const typename Bias::Tile bias_tile = {shared + bias_offset};
 
     const Tile tile = nth_tile<C>(problem, 0);
-    const Walk<C> walk(problem, tile, tile.head);
     const int key_head = u32(tile.head) / problem.group;
     const int warp_row = threadIdx.x / 32 * 16 * patches, first_row = tile.first_row + warp_row;
+    const Walk<C> walk(problem, tile, tile.head, first_row);
 
     auto copy_keys = [&](int key) {
       start_copy<threads, C.tile_columns, padded(C.head_size)>(k_tile, sources.k, tile.batch, key_head,
@@ -59,7 +59,7 @@ class MmaForward {
 
     start_copy<threads, C.tile_rows, padded(C.head_size)>(
         q_tile, sources.q, tile.batch, tile.head, {tile.first_row, problem.queries}, {0, C.head_size});
-    Step step = walk.step(0, first_row);
+    Step step = walk.step(0);
     copy_keys(step.first_column);
 #pragma unroll 1
     for (int j = 0; j < walk.steps(); ++j) {
@@ -82,7 +82,7 @@ class MmaForward {
       vector_wait();
       __syncthreads();
       if (j + 1 < walk.steps()) {
-        step = walk.step(j + 1, first_row);
+        step = walk.step(j + 1);
         copy_keys(step.first_column);
       }
 

@@ -84,7 +84,7 @@ class WgmmaForward {
     queries_.fill(q_bytes, [&](SharedAddress buffer, Barrier full) {
       sources.q.load<C.head_size>(QTile{buffer}, full, tile.batch, tile.head, tile.first_row);
     });
-    const Walk<C> walk(problem, tile, tile.head);
+    const Walk<C> walk(problem, tile, tile.head, tile.first_row);
     int key = 0, previous_key = 0;
     auto load_keys = [&](SharedAddress buffer, Barrier full) {
       sources.k.load<C.head_size>(KeyTile{buffer}, full, tile.batch, tile.head, key);
@@ -97,7 +97,7 @@ class WgmmaForward {
 #pragma unroll 1
     for (int j = 0; j <= walk.steps(); ++j, previous_key = key) {
       const bool has_keys = j < walk.steps(), has_values = j > 0;
-      if (has_keys) key = walk.step(j, tile.first_row).first_column;
+      if (has_keys) key = walk.step(j).first_column;
       if constexpr (separate_values) {
         if (has_keys) keys_.fill(key_copy_bytes, load_keys);
         if (has_values) values_.fill(v_copy_bytes, load_values);
@@ -114,9 +114,9 @@ class WgmmaForward {
   template <class R, class T>
   __device__ __forceinline__ void consume(const Problem& problem, const R& rules, const Results<T>& results,
                                           const Tile& tile, int warp) {
-    const Walk<C> walk(problem, tile, tile.head);
     const int part = tile.first_row + warp / 4 * 64, first_row = tile.first_row + 16 * warp;
-    const Steps steps = walk.steps_of(part);
+    const Walk<C> walk(problem, tile, tile.head, part);
+    const Steps steps = walk.seen_steps();
     const MatrixDescriptor k_tiles(KeyTile{keys_.start()}), v_tiles(first_v_tile());
 
     Softmax<C> softmax(problem.scale);
@@ -151,7 +151,7 @@ class WgmmaForward {
     const RowOperand<C, C.head_size> q(QTile{queries_.buffer()}, warp);
     {
       Scores s;
-      const Step step = walk.step(steps.begin, part);
+      const Step step = walk.step(steps.begin);
       const PatchSummary<C> summary(problem, patch_of(step));
       keys_.wait();
       q.start_product(s, k_tiles + keys_.offset());
@@ -168,7 +168,7 @@ class WgmmaForward {
 #pragma unroll 1
     for (int j = steps.begin + 1; j < steps.end; ++j) {
       Scores s;  // Local, so that the old scores are not live in the registers of the next product.
-      const Step step = walk.step(j, part);
+      const Step step = walk.step(j);
       const PatchSummary<C> summary(problem, patch_of(step));
       q.start_product(s, k_tiles + keys_.offset());
       start_values();

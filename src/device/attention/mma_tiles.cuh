@@ -15,7 +15,8 @@ struct PlainSources {
 // Products take 16 columns at a time, so tiles are filled with zeros up to this.
 __device__ constexpr int padded(int size) { return ceil_div(size, 16) * 16; }
 
-// Starts to copy `TileRows` x `Columns` from the beginnings of two ranges, with zeros past their ends.
+// Starts to copy `TileRows` x `Columns` from the beginnings of two ranges, with zeros past their ends and
+// before row 0.
 template <int Threads, int TileRows, int Columns, class Target, class T>
 __device__ __forceinline__ void start_copy(Target target, const Rows<const T>& source, int batch, int head,
                                            Steps rows, Steps columns) {
@@ -30,7 +31,7 @@ __device__ __forceinline__ void start_copy(Target target, const Rows<const T>& s
             corner + (row * source.row_stride + column), columns.end - (columns.begin + column + own_column));
     }
   };
-  if (TileRows % rows_at_once == 0 && rows.end - rows.begin >= TileRows &&
+  if (TileRows % rows_at_once == 0 && rows.begin >= 0 && rows.end - rows.begin >= TileRows &&
       columns.end - columns.begin >= Columns - 8) {
 #pragma unroll
     for (int row = 0; row < TileRows; row += rows_at_once) {
@@ -46,7 +47,7 @@ __device__ __forceinline__ void start_copy(Target target, const Rows<const T>& s
 #pragma unroll 1
   for (int row = 0; row + own_row < TileRows; row += rows_at_once) {
     for_each_column(row, [&](SharedAddress to, const T* from, int left) {
-      const bool exists = rows.begin + row + own_row < rows.end && left > 0;
+      const bool exists = u32(rows.begin + row + own_row) < u32(rows.end) && left > 0;
       vector_load_async(to, exists ? from : source.data, exists ? min(8, left) * sizeof(T) : 0);
     });
   }

@@ -37,6 +37,7 @@ struct Config {
   bool bias_replaces = false;  // Where it is minus infinity, so is the score, even if it was NaN.
   bool masks_replace = false;  // The scores that they hide get no gradient, even in a row of NaNs.
   bool has_ranges = false;     // Problem::ranges is given.
+  bool has_spans = false;      // Problem::spans is given.
   bool has_block_lists = false;
   int dropped_of_65536 = 0;
   bool splits_columns = false;
@@ -80,8 +81,8 @@ struct BlockLists {
   BlockList masked, whole;
 };
 
-// From the first key that some queries see to the last. It is empty if they see none.
-struct KeyRange {
+// From the first column that some rows see to the last. It is empty if they see none.
+struct Span {
   int begin, end;
 };
 
@@ -95,9 +96,11 @@ struct Problem {
   BlockLists blocks = {};
   const i64* seed = nullptr;
   Rows<const bool> summary = {};  // For each 16 queries and 16 keys, whether Rules::visible holds for all.
-  Rows<const int> ranges = {};    // For each 64 queries, their KeyRange, with `begin` counted from the end.
+  Rows<const int> ranges = {};    // For each 64 queries, their Span, with `begin` counted from the end.
+  Rows<const int> spans =
+      {};  // For each row, all that it sees. Neither end is lower than the previous row's.
 
-  __device__ __forceinline__ KeyRange keys_seen(int batch, int query) const {
+  __device__ __forceinline__ Span keys_seen(int batch, int query) const {
     const int* range = ranges.at(batch, 0, query / 64);
     return {keys - range[0], range[1]};
   }
@@ -109,6 +112,13 @@ struct Problem {
   template <Config C>
   __device__ __forceinline__ int columns() const {
     return C.rows_are_keys ? queries : keys;
+  }
+
+  // Rows past the last are like it.
+  template <Config C>
+  __device__ __forceinline__ Span span_of(int batch, int row) const {
+    const int* span = spans.at(batch, 0, min(row, rows<C>() - 1));
+    return {span[0], span[1]};
   }
 
   // Whether the splits of a tile of keys share out the heads of its group, rather than each head's queries.

@@ -20,7 +20,7 @@ struct Pieces {
 
 struct Piece {
   int batch, slot;
-  KeyRange seen;
+  Span seen;
   int first_step, end_step;  // Counted from key 0.
 };
 
@@ -44,7 +44,7 @@ class Share {
     if (begin_ >= end_) return;
 #pragma unroll 1
     for (auto [batch, before] = first_sequence(); before < end_; ++batch) {
-      const KeyRange seen = keys_of(batch);
+      const Span seen = keys_of(batch);
       const int steps = steps_of(seen), offset = seen.begin / step_keys - before;
       if (slots && before >= begin_ && lane() == 0)
         slots[2 * batch] = index_ + batch, slots[2 * batch + 1] = (before + steps - 1) / size_ - index_ + 1;
@@ -60,14 +60,14 @@ class Share {
     int before;  // The steps of earlier ones.
   };
 
-  __device__ __forceinline__ KeyRange keys_of(int batch) const {
+  __device__ __forceinline__ Span keys_of(int batch) const {
     if constexpr (!C.has_ranges) return {0, problem_.keys};
-    const KeyRange seen = problem_.keys_seen(batch, 0);
-    return seen.begin < seen.end ? seen : KeyRange{0, 0};
+    const Span seen = problem_.keys_seen(batch, 0);
+    return seen.begin < seen.end ? seen : Span{0, 0};
   }
 
   // A sequence without keys has a step too, which gives it a result.
-  __device__ __forceinline__ static int steps_of(KeyRange seen) {
+  __device__ __forceinline__ static int steps_of(Span seen) {
     return max(1, ceil_div(seen.end, step_keys) - seen.begin / step_keys);
   }
 

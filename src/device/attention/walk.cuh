@@ -49,21 +49,21 @@ struct Steps {
 };
 
 // A walk has at least one step, if need be a fully masked one. All lanes of a warp use it together.
-// `part` is the first of 64 rows of the tile, or of fewer.
+// It is made for a head of queries, and for a part: the first of 64 rows of the tile, or of fewer.
 
 template <Config C>
 class DenseWalk {
  public:
-  __device__ __forceinline__ DenseWalk(const Problem& problem, const Tile& tile, int /*head*/)
-      : band_(problem.band), columns_(problem.columns<C>()), rows_(problem.rows<C>()) {
+  __device__ __forceinline__ DenseWalk(const Problem& problem, const Tile& tile, int /*head*/, int part)
+      : band_(problem.band), columns_(problem.columns<C>()), rows_(problem.rows<C>()), part_(part) {
     int end = columns_;
     if (C.limits_left) start_ = max(0, tile.first_row + band_.left) / 16 * 16;
     if (C.limits_right) end = min(end, tile.first_row + C.tile_rows + band_.right);
     if constexpr (C.has_ranges) {
-      KeyRange seen = {columns_, 0};
+      Span seen = {columns_, 0};
 #pragma unroll
-      for (int part = 0; part < C.tile_rows; part += 64) {
-        const KeyRange own = problem.keys_seen(tile.batch, min(tile.first_row + part, rows_ - 1));
+      for (int row = 0; row < C.tile_rows; row += 64) {
+        const Span own = problem.keys_seen(tile.batch, min(tile.first_row + row, rows_ - 1));
         seen = {min(seen.begin, own.begin), max(seen.end, own.end)};
       }
       start_ = max(start_, uniform(seen.begin) / 16 * 16);
@@ -80,16 +80,16 @@ class DenseWalk {
   __device__ __forceinline__ int steps() const { return steps_; }
 
   // Outside these, the part sees nothing.
-  __device__ __forceinline__ Steps steps_of(int part) const {
-    if (part >= rows_) return {0, 1};
-    const int begin = C.limits_left ? min(steps_, steps_to(part + band_.left + 1)) - 1 : 0;
-    return {begin, C.limits_right ? max(begin + 1, min(steps_, steps_to(part + 64 + band_.right))) : steps_};
+  __device__ __forceinline__ Steps seen_steps() const {
+    if (part_ >= rows_) return {0, 1};
+    const int begin = C.limits_left ? min(steps_, steps_to(part_ + band_.left + 1)) - 1 : 0;
+    return {begin, C.limits_right ? max(begin + 1, min(steps_, steps_to(part_ + 64 + band_.right))) : steps_};
   }
 
-  __device__ __forceinline__ Step step(int j, int part) const {
+  __device__ __forceinline__ Step step(int j) const {
     const int first = start_ + j * C.tile_columns, last = first + C.tile_columns - 1;
     const bool leaves_band =
-        (C.limits_left && first < part + 63 + band_.left) || (C.limits_right && last > part + band_.right);
+        (C.limits_left && first < part_ + 63 + band_.left) || (C.limits_right && last > part_ + band_.right);
     return {first, (C.has_mask && !C.has_summary) || leaves_band || last >= columns_};
   }
 
@@ -99,13 +99,13 @@ class DenseWalk {
   }
 
   Band band_;
-  int columns_, rows_, start_ = 0, steps_;
+  int columns_, rows_, part_, start_ = 0, steps_;
 };
 
 template <Config C>
 class ListedWalk {
  public:
-  __device__ __forceinline__ ListedWalk(const Problem& problem, const Tile& tile, int head)
+  __device__ __forceinline__ ListedWalk(const Problem& problem, const Tile& tile, int head, int /*part*/)
       : columns_(problem.columns<C>()), per_block_(problem.blocks.block_columns / C.tile_columns) {
     const int row = tile.first_row / problem.blocks.block_rows;
     auto open = [&](const BlockList& list, const int*& indices) {
@@ -118,9 +118,9 @@ class ListedWalk {
   }
 
   __device__ __forceinline__ int steps() const { return max(1, count_ * per_block_); }
-  __device__ __forceinline__ Steps steps_of(int /*part*/) const { return {0, steps()}; }
+  __device__ __forceinline__ Steps seen_steps() const { return {0, steps()}; }
 
-  __device__ __forceinline__ Step step(int j, int /*part*/) const {
+  __device__ __forceinline__ Step step(int j) const {
     const int entry = u32(j) / per_block_, blocks = ceil_div(columns_, per_block_ * C.tile_columns);
     u32 block = blocks;
     if (entry < count_)
@@ -134,8 +134,59 @@ class ListedWalk {
   const int *whole_, *masked_;
 };
 
-// Made for a head of queries.
+// Steps over keys end where the last row's span does, so that a causal edge lies in few of them, and no key
+// is read past the last sequence. The first may start before key 0, and such keys are zeros. Steps over
+// queries start on a multiple of 16, for their statistics.
 template <Config C>
-using Walk = Choose<C.has_block_lists, ListedWalk<C>, DenseWalk<C>>;
+class SpanWalk {
+  static_assert(!C.has_spans || !(C.has_mask || C.has_bias || C.has_dropout() || C.limits_left ||
+                                  C.limits_right || C.stores_score_gradient));
+
+ public:
+  __device__ __forceinline__ SpanWalk(const Problem& problem, const Tile& tile, int /*head*/, int part) {
+    const auto span = [&](int row) {
+      const Span own = problem.span_of<C>(tile.batch, row);
+      return Span{uniform(own.begin), uniform(own.end)};
+    };
+    const int begin = span(tile.first_row).begin, end = span(tile.first_row + C.tile_rows - 1).end;
+    start_ = C.rows_are_keys ? begin / 16 * 16 : begin;
+    steps_ = begin < end ? steps_to(end) : 0;
+    if (!C.rows_are_keys) start_ = end - steps_ * C.tile_columns;
+    if (C.splits_columns && !problem.splits_heads<C>()) {
+      const int share = ceil_div(steps_, problem.splits);
+      start_ += tile.split * share * C.tile_columns;
+      steps_ = min(share, steps_ - tile.split * share);
+    }
+    if (steps_ <= 0) {
+      start_ = C.rows_are_keys ? ceil_div(problem.queries, 16) * 16 : -C.tile_columns;
+      steps_ = 1;
+    }
+
+    const Span first = span(part), last = span(part + 63);
+    seen_.begin = min(steps_, max(1, steps_to(first.begin + 1))) - 1;
+    seen_.end = max(seen_.begin + 1, min(steps_, steps_to(last.end)));
+    seen_by_all_ = {last.begin, first.end};
+  }
+
+  __device__ __forceinline__ int steps() const { return steps_; }
+  __device__ __forceinline__ Steps seen_steps() const { return seen_; }
+
+  __device__ __forceinline__ Step step(int j) const {
+    const int first = start_ + j * C.tile_columns;
+    return {first, first < seen_by_all_.begin || first + C.tile_columns > seen_by_all_.end};
+  }
+
+ private:
+  __device__ __forceinline__ int steps_to(int end) const {
+    return ceil_div(max(end - start_, 0), C.tile_columns);
+  }
+
+  int start_, steps_;
+  Steps seen_;
+  Span seen_by_all_;
+};
+
+template <Config C>
+using Walk = Choose<C.has_block_lists, ListedWalk<C>, Choose<C.has_spans, SpanWalk<C>, DenseWalk<C>>>;
 
 }  // namespace ww::attention

@@ -82,6 +82,7 @@ std::string Arguments::config() {
       .flag("bias_replaces", work_.scores.bias_replaces)
       .flag("masks_replace", work_.scores.replaces && work_.pass != Pass::Forward)
       .flag("has_ranges", work_.ranges.has_value())
+      .flag("has_spans", work_.has_spans())
       .flag("has_block_lists", has_block_lists(work_.op))
       .set("dropped_of_65536", work_.op.dropped_of_65536)
       .flag("splits_columns", tiling_.splits > 1)
@@ -111,6 +112,7 @@ Value Arguments::problem() {
   if (has_dropout(work_.op)) fields.set("seed", pointer("seed", operand(Attention::Seed), Use::Read));
   if (work_.summary) fields.set("summary", rows("summary", *work_.summary));
   if (work_.ranges) fields.set("ranges", rows("ranges", *work_.ranges));
+  if (work_.has_spans()) fields.set("spans", rows("spans", operand(work_.spans_of_rows())));
   return b_.constant("problem", "attention::Problem", fields.value());
 }
 

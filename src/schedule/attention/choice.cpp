@@ -11,6 +11,7 @@ namespace {
 
 constexpr int most_stages = 8;
 constexpr int least_split_columns = 512;
+constexpr double usual_packed_length = 2048;  // The host does not know the real ones.
 
 // What a thread has for its matrices, after addresses and counters.
 int matrix_registers(const Tiling& tiling) {
@@ -97,7 +98,8 @@ Sizes sizes_of(const Work& work, Facts& facts) {
 
 // Whether some tiles of rows see many more columns than others.
 bool is_uneven(const Work& work) {
-  return has_block_lists(work.op) || work.scores.earliest.has_value() != work.scores.latest.has_value();
+  return has_block_lists(work.op) || work.has_spans() ||
+         work.scores.earliest.has_value() != work.scores.latest.has_value();
 }
 
 class Chooser {
@@ -110,6 +112,7 @@ class Chooser {
     const double start_columns = sizes_.columns <= 96 ? 64 + tiling.columns : 128;
     const ScoreRules& scores = work_.scores;
     double columns = std::ceil(sizes_.columns / (tiling.columns * tiling.splits)) * tiling.columns;
+    if (work_.has_spans()) columns = std::min(columns, usual_packed_length);
     if (scores.earliest && scores.latest) {
       const auto width = static_cast<double>(
           std::max<std::int64_t>(target_.facts.hint(*scores.latest - *scores.earliest), 0));

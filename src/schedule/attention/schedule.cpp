@@ -36,6 +36,7 @@ std::vector<std::string> describe_scores(const Work& work) {
   const ScoreRules& scores = work.scores;
   std::vector<std::string> parts;
   if (work.ranges) parts.emplace_back("key ranges");
+  if (work.has_spans()) parts.emplace_back("packed sequences");
   if (scores.has_band()) parts.emplace_back("band");
   if (has_block_lists(work.op)) parts.emplace_back("listed blocks");
   if (scores.bias) parts.emplace_back("bias tiles");

@@ -68,6 +68,10 @@ struct Work {
   bool bias_is_one_row() const { return bias && bias->shape[query_axis] == 1; }
   bool sums_queries() const { return results.contains(Result::QuerySums); }
   bool omits(Result gradient) const { return rows_are_keys() && !results.contains(gradient); }
+  op::Attention::Operand spans_of_rows() const {
+    return rows_are_keys() ? op::Attention::TransposedSpans : op::Attention::Spans;
+  }
+  bool has_spans() const { return operands.contains(spans_of_rows()); }
   bool checks_indices() const;
   const Expr& rows() const { return extent(rows_are_keys() ? key_axis : query_axis); }
   const Expr& columns() const { return extent(rows_are_keys() ? query_axis : key_axis); }
