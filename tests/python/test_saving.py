@@ -127,6 +127,12 @@ def test_a_size_may_be_one_unless_that_changes_the_program(new, saved):
             loaded(new.normal(2, 1))
 
 
+def test_an_example_may_have_gaps(new, saved):
+    model = Lambda(lambda _, x, y: torch.maximum(x, y))
+    loaded = saved(model, new.normal(4, 9)[:, 1:], new.normal(8, 4).t(), dynamic=[{1: DYNAMIC}] * 2)
+    check(loaded, model, new.normal(4, 12)[:, 1:], new.normal(4, 11))
+
+
 def test_buffers_are_updated_and_the_file_is_not(new, saved, path):
     def function(self, x, position):
         self.cache.index_copy_(0, position, x)

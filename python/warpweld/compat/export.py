@@ -1,5 +1,6 @@
 """The private names that tracing an exported program again needs."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -92,6 +93,14 @@ def without_cpu_libraries() -> Iterator[None]:
             yield
     finally:
         torch._C._set_mkldnn_enabled(before)
+
+
+def module_for_any_layout(program: torch.export.ExportedProgram) -> fx.GraphModule:
+    """Without the guards on how its examples lay in memory."""
+    guards = getattr(program, "_guards_code", [])
+    on_sizes = [each for each in guards if not re.search(r"\.(stride\(|storage_offset\(|_base\b)", each)]
+    with mock.patch.object(program, "_guards_code", on_sizes, create=True):
+        return program.module()
 
 
 def is_guard(node: fx.Node) -> bool:

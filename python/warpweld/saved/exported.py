@@ -114,7 +114,7 @@ class Exported:
     """The trace's arguments are the `inputs` and then the `weights`, all on one device."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self._module = program.module()
+        self._module = export.module_for_any_layout(program)
         placeholders = self._module.graph.find_nodes(op="placeholder")
         given = [_Leaf(compat.value_of(node) if _is_fixed(node) else node) for node in placeholders]
         args, kwargs = pytree.tree_unflatten(given, program.call_spec.in_spec)
