@@ -119,10 +119,12 @@ std::vector<std::string> Nvrtc::options(const CompileRequest& request) const {
   if (request.flavor != Flavor::Debug) options.emplace_back("-DNDEBUG");
   if (request.flavor != Flavor::Release) options.emplace_back("-lineinfo");
   if (has_cache()) options.emplace_back(no_cache);
-  if (unoptimised_emulation_ && request.flavor == Flavor::Emulated && version_ >= CudaVersion{12, 9}) {
+  if (version_ < CudaVersion{12, 9}) return options;
+  if (unoptimised_emulation_ && request.flavor == Flavor::Emulated) {
     options.front().replace(options.front().find("sm_"), 3, "compute_");  // Stops at the PTX.
-    options.insert(options.end(), {"--Ofast-compile=mid", "--minimal"});
+    options.emplace_back("--Ofast-compile=mid");
   }
+  options.emplace_back("--minimal");  // Declares no textures and no device runtime, and changes no code.
   return options;
 }
 
