@@ -23,6 +23,7 @@ from torch._higher_order_ops.associative_scan import associative_scan, associati
 import warpweld
 from benchmarks.decoding import Row, run_rows, seconds
 from benchmarks.workload import SmallTensors, Tensors, make_step
+from warpweld.runtime import finish_compiling
 
 Program = tuple[Callable[..., Tensor], list[Tensor]]  # Arguments that require gradients get them.
 
@@ -137,7 +138,7 @@ def time_new_shapes(contender: str, dry_run: bool) -> Row:
     shapes = [(batch, length), *((chance.randint(2, batch), chance.randint(8, length)) for _ in range(count))]
     calls = [functools.partial(fast, torch.randint(1000, shape, device=model.device)) for shape in shapes]
     first_call, *firsts = map(seconds, calls)
-    warpweld.finish_compiling()
+    finish_compiling()
     steady = [steady_seconds(call, dry_run) for call in calls[1:]]
     worst = max(first / later for first, later in zip(firsts, steady, strict=True))
     return {"first_call_s": first_call, "ms": 1e3 * statistics.mean(steady), "worst_ratio": worst}

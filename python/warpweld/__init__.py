@@ -14,7 +14,7 @@ from warpweld.errors import (
     RaceWarning,
     UserError,
 )
-from warpweld.runtime import Stats, finish_compiling, stats
+from warpweld.runtime import Stats, stats
 
 if TYPE_CHECKING:
     from warpweld._explain import explain
@@ -34,7 +34,6 @@ __all__ = [
     "Stats",
     "UserError",
     "explain",
-    "finish_compiling",
     "jit",
     "load",
     "save",

@@ -11,6 +11,7 @@ import random_sizes
 import warpweld
 from harness import BF16, check_calls, compile, counted, run_python
 from random_sizes import kernels_asked_for
+from warpweld.runtime import finish_compiling
 
 thorough = pytest.mark.thorough
 
@@ -44,13 +45,13 @@ def test_a_size_gets_its_own_variant_in_the_background(new):
     """Rows that are whole vectors need no masks, which a general variant always has."""
     fast = compile(norm, dynamic=True, specialise="background")
     fast(new.normal(40, 1000))
-    warpweld.finish_compiling()
+    finish_compiling()
     before, calls = kernels_asked_for(), [(new.normal(9, 64),)] * 2
     check_calls(norm, calls, compiled=fast, exact=True)
-    warpweld.finish_compiling()
+    finish_compiling()
     assert kernels_asked_for() == before + 1
     check_calls(norm, [(new.normal(10, 64),)], compiled=fast, exact=True)
-    warpweld.finish_compiling()
+    finish_compiling()
     assert kernels_asked_for() == before + 1
 
 
@@ -63,7 +64,8 @@ def test_a_fault_of_the_option_names_its_values():
 @pytest.mark.emulator
 def test_a_process_may_fork_drop_a_program_and_exit_while_it_compiles(tmp_path):
     script = """
-        import gc, os, torch, warpweld
+        import gc, os, torch
+        from warpweld.runtime import finish_compiling
         def start(fn):
             fast = torch.compile(fn, backend="warpweld", dynamic=True, options={"specialise": "background"})
             for length in (5000, 1000, 300, 70, 20, 5):
@@ -72,7 +74,7 @@ def test_a_process_may_fork_drop_a_program_and_exit_while_it_compiles(tmp_path):
         fast = start(lambda x: x.softmax(1))
         if (child := os.fork()) == 0:
             fast(torch.randn(3, 2000))
-            warpweld.finish_compiling()
+            finish_compiling()
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
         start(lambda x: x.cumsum(1))

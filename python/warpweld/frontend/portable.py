@@ -12,10 +12,11 @@ from warpweld.compat import artifacts
 from warpweld.errors import UserError
 from warpweld.frontend.passes import hearing_of_passes, source_digest
 from warpweld.frontend.routes import Entrance, Route, Traced
-from warpweld.runtime import runtime
+from warpweld.runtime import finish_compiling, runtime
 
 
 def _used_kernels() -> bytes:
+    finish_compiling()
     return runtime().pack_used_entries()
 
 
