@@ -56,15 +56,17 @@ def attention_plans(fn, *args, backward=False, **settings):
     return [kernel.plan for kernel in report.kernels if kernel.scheduler == "attention"]
 
 
-def check_attention(fn, *args, backward=False, reference=None, compiled=None, slack=1, uses=None, **counts):
+def check_attention(
+    fn, *args, backward=False, reference=None, compiled=None, slack=1, uses=None, options=None, **counts
+):
     """`uses` is a phrase that each plan of the attention scheduler must have. One must have run in any case."""
     __tracebackhide__ = True
     if compiled is None:
-        plans = attention_plans(fn, *args, backward=backward)
+        plans = attention_plans(fn, *args, backward=backward, options=options)
         assert len(plans) >= (3 if backward else 1), "attention was not fused"
         assert all((uses or "") in plan for plan in plans), plans
     with counted(**counts):
-        seen = results_and_gradients(compiled or compile(fn), twins(args), backward)
+        seen = results_and_gradients(compiled or compile(fn, **options or {}), twins(args), backward)
     wanted = in_float64(reference or fn, twins(args), backward)
     errors = [relative_error(got, want) for got, want in zip(seen, wanted, strict=True)]
     assert max(errors) < slack * LIMITS[seen[0].dtype], errors

@@ -13,6 +13,8 @@ from harness import BF16, F16, I32, Tensors, compile
 from judging import describe
 from warpweld._testing import overrides
 
+GENERATED = {"matmul": "generated"}
+
 
 def one_by_one(q, k, v, query_offsets, key_offsets, window_size=(-1, -1), scale=None):
     """The result and the log-sum-exp. A token outside all sequences, or that sees no key, has zeros and infinity."""
@@ -52,13 +54,16 @@ def check_packed(args, backward=False, dynamic=None, **settings):
     def fn(q, k, v, *offsets):
         return varlen_attn(q, k, v, *offsets, len(q), len(k), **settings)
 
-    choice = {"uses": "packed sequences"} if dynamic is None else {"compiled": compile(fn, dynamic)}
+    choice = (
+        {"uses": "packed sequences"} if dynamic is None else {"compiled": compile(fn, dynamic, **GENERATED)}
+    )
     return check_attention(
         fn,
         *args,
         backward=backward,
         reference=lambda *args: one_by_one(*args, **settings)[0],
         slack=1.5,
+        options=GENERATED,
         **choice,
     )
 

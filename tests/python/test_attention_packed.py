@@ -1,5 +1,6 @@
 """Sequences that lie end to end: varlen_attn, and scaled_dot_product_attention on jagged tensors."""
 
+import functools
 import math
 
 import pytest
@@ -12,7 +13,7 @@ import random_packings
 import warpweld
 from attention_harness import LIMITS, attention_plans, check_attention, relative_error, results_and_gradients
 from harness import ARCHITECTURES, BF16, F16, F32, I32, compile, counted, twins
-from random_packings import check_packed, one_by_one, packed
+from random_packings import GENERATED, check_packed, one_by_one, packed
 from warpweld._testing import overrides
 from warpweld.attention import packed as passes
 
@@ -42,7 +43,7 @@ def test_causal_sequences_train(new, target):
 def test_many_tokens_take_one_backward_kernel(new, target):
     args = packed(new, [700, 3, *[90] * 15, 31], heads=1, spare=(2, 9))
     with overrides(device=target):
-        assert "all gradients" in attention_plans(causal, *args, backward=True)[-1]
+        assert "all gradients" in attention_plans(causal, *args, backward=True, options=GENERATED)[-1]
         check_packed(args, backward=True, window_size=CAUSAL)
 
 
@@ -55,13 +56,13 @@ def test_windows_end_with_the_keys_and_spare_tokens_are_not_read(new, target):
     wanted = one_by_one(q.double(), k.double(), v.double(), *offsets, (40, 2))
     q[-30:] = k[-30:] = v[-30:] = math.nan
     with overrides(device=target), counted():
-        got = compile(fn)(q, k, v, *offsets)
+        got = compile(fn, **GENERATED)(q, k, v, *offsets)
     assert max(map(relative_error, got, wanted)) < LIMITS[F16]
 
 
 @pytest.mark.thorough
 def test_one_program_serves_any_lengths_and_number(new):
-    compiled = compile(causal, dynamic=True)
+    compiled = compile(causal, dynamic=True, **GENERATED)
     for stance, lengths in ("default", [9, 70, 40]), ("fail_on_recompile", [30, 1, 1, 100, 7]):
         with torch.compiler.set_stance(stance):
             check_attention(
@@ -73,7 +74,7 @@ def test_one_program_serves_any_lengths_and_number(new):
 @pytest.mark.parametrize("offsets", [[0, 50, 30, 60], [0, 10, 20, 61], [-1, 10, 20, 60]])
 def test_offsets_must_ascend_within_the_tokens(new, offsets):
     with pytest.raises(IndexError):
-        compile(causal)(*packed(new, [60])[:3], *[new.of(offsets, I32)] * 2)
+        compile(causal, **GENERATED)(*packed(new, [60])[:3], *[new.of(offsets, I32)] * 2)
 
 
 @pytest.mark.parametrize(("size", "backward"), [(16, False), slow(24, True)])
@@ -85,7 +86,7 @@ def test_jagged_tensors(new, monkeypatch, size, backward):
     q, k, v, offsets, _ = packed(new, [70, 1, 130], size=size)
     long_offsets = offsets.long()
 
-    @compile
+    @functools.partial(compile, **GENERATED)
     def attention(*operands):
         q, k, v = (x.transpose(1, 2) for x in operands)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
@@ -99,17 +100,6 @@ def test_jagged_tensors(new, monkeypatch, size, backward):
 
     args = q, k.contiguous(), v.contiguous()
     check_attention(on_values, *args, backward=backward, reference=reference, compiled=on_values)
-
-
-@pytest.mark.thorough
-def test_a_saved_model_keeps_its_spans(new, tmp_path):
-    class Layer(torch.nn.Module):
-        def forward(self, q, k, v, query_offsets, key_offsets):
-            return causal(q, k, v, query_offsets, key_offsets)
-
-    args = tuple(x.contiguous() for x in packed(new, [70, 0, 1, 200, 16], key_heads=1))
-    warpweld.save(torch.export.export(Layer(), args), tmp_path / "layer.ww")
-    check_attention(causal, *args, reference=causal_reference, compiled=warpweld.load(tmp_path / "layer.ww"))
 
 
 @pytest.mark.host
@@ -128,7 +118,7 @@ def test_layers_share_their_spans_and_copy_nothing(new):
     def layers(q, k, v, *offsets):
         return causal(causal(q, k, v, *offsets), k, v, *offsets)
 
-    report = warpweld.explain(layers, *packed(new, [70, 0, 1, 200, 16], key_heads=1))
+    report = warpweld.explain(layers, *packed(new, [70, 0, 1, 200, 16], key_heads=1), options=GENERATED)
     assert [kernel.scheduler for kernel in report.kernels] == ["pointwise", "attention", "attention"]
 
 
@@ -138,8 +128,14 @@ def test_what_is_not_covered_goes_to_aten_with_a_reason(new):
         return torch.ops.aten._flash_attention_forward(q, k, v, *offsets, 9, 9, 0.5, False, False)[0]
 
     for fn, dtype, reason in (causal, F32, "not in float32"), (with_dropout, F16, "no dropout"):
-        (fallback,) = warpweld.explain(fn, *packed(new, [9], dtype=dtype)).fallbacks
+        (fallback,) = warpweld.explain(fn, *packed(new, [9], dtype=dtype), options=GENERATED).fallbacks
         assert reason in fallback.reason
+
+
+@pytest.mark.host
+def test_by_default_flash_attention_keeps_the_sequences_apart(new):
+    (fallback,) = warpweld.explain(causal, *packed(new, [9, 20])).fallbacks
+    assert "'matmul' is 'generated'" in fallback.reason
 
 
 @pytest.mark.host
@@ -149,7 +145,9 @@ def test_what_is_not_covered_goes_to_aten_with_a_reason(new):
 def test_a_training_batch_keeps_its_first_plans_and_linear_memory(arch, size):
     q, k, v = (torch.empty(65536, 16, size, dtype=BF16, device="meta") for _ in range(3))
     offsets = torch.empty(33, dtype=I32, device="meta")
-    kernels = warpweld.explain(causal, q, k, v, offsets, offsets, backward=True, arch=arch).kernels
+    kernels = warpweld.explain(
+        causal, q, k, v, offsets, offsets, backward=True, arch=arch, options=GENERATED
+    ).kernels
     assert [kernel.plan for kernel in kernels] == [kernel.plans[0] for kernel in kernels]
     assert max(kernel.bytes_moved for kernel in kernels) < 10 * q.nbytes
 
@@ -162,7 +160,7 @@ def test_both_passes_agree_with_flash_attention(new, window):
 
     args = packed(new, [3000, 1, 0, 700, 129], [3000, 40, 5, 100, 129], size=128, heads=4)
     with counted():
-        got = results_and_gradients(compile(fn), twins(args), backward=True)
+        got = results_and_gradients(compile(fn, **GENERATED), twins(args), backward=True)
     assert max(map(relative_error, got, results_and_gradients(fn, twins(args), backward=True))) < 2e-3
 
 

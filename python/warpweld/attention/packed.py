@@ -2,11 +2,14 @@
 
 Both reach the trace as calls of FlashAttention with offsets. To the kernels all tokens are one sequence, in which each
 query sees a span of keys. The log-sum-exp is FlashAttention's, so either pass may be left to it.
+
+A tile spans several sequences, so a NaN in one may reach another, which eager keeps apart. Hence it must be asked for.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,6 +28,8 @@ from warpweld.lowering.value import Size, Value, coordinates, where
 from warpweld.trace import Step
 
 _LONGEST_WINDOW = 2**30
+
+is_wanted = ContextVar("is_wanted", default=False)  # While a module is traced.
 
 # The operators take [1, head, token, size]. A query sees so many keys before and after its own, or all if that is negative.
 _PROBLEM = "Tensor q, Tensor k, Tensor v, Tensor query_offsets, Tensor key_offsets, float scale, int[] window"
@@ -166,7 +171,11 @@ def _problem(call: flash.Call, trains: bool) -> tuple[Any, ...] | None:
     """None for a call that has no kernels, or that eager would refuse."""
     q, k, v, offsets = call.q, call.k, call.v, (call.query_offsets, call.key_offsets)
     numbers = call.scale, *call.window
-    if call.has_other_settings or not can_fuse(q, k, v, [*offsets, *numbers], q.dtype, trains):
+    if (
+        not is_wanted.get()
+        or call.has_other_settings
+        or not can_fuse(q, k, v, [*offsets, *numbers], q.dtype, trains)
+    ):
         return None
     if not all(
         x is not None and x.dtype == torch.int32 and x.ndim == 1 and x.device == q.device for x in offsets
@@ -223,7 +232,9 @@ def _excuse(step: Step) -> str:
     first = int("backward" in step.op)
     q, _, v = (operand.type for operand in step.args[first : first + 3])
     return excuse(
-        q, v, "FlashAttention's own operators are fused for packed sequences, with no dropout and no cache"
+        q,
+        v,
+        "it is fused for packed sequences with no dropout and no cache, if the option 'matmul' is 'generated'",
     )
 
 
