@@ -6,6 +6,8 @@
 using uchar = ww::u8;
 using ushort = ww::u16;
 using uint = ww::u32;
+
+#ifdef __CUDACC_RTC__
 using int8_t = ww::i8;
 using int16_t = ww::i16;
 using int32_t = ww::i32;
@@ -14,6 +16,9 @@ using uint8_t = ww::u8;
 using uint16_t = ww::u16;
 using uint32_t = ww::u32;
 using uint64_t = ww::u64;
+#else
+#include <stdint.h>
+#endif
 
 // Only their bits: ww::widen and ww::narrow convert.
 using half_t = ww::f16;
