@@ -97,7 +97,8 @@ Placement AttentionMemory::find_ranges(const attention::ScoreRules& scores, cons
   SegmentBuilder builder(
       {shape[0], shape[1], shape[2], shape[3], min(queries, attention::ranged_queries), keys});
   const std::vector<Expr> at = coordinates(builder.segment().extents);
-  const Expr query = min(at[2] * attention::ranged_queries + at[4], queries - 1), key = at[5];
+  const Expr query = min(at[2] * attention::ranged_queries + at[4], queries - 1);
+  const Expr& key = at[5];
 
   const auto where = [&](TermId condition, TermId chosen, TermId other) {
     return builder.add(term::Elementwise{ScalarOp::Where}, DType::Int32, {condition, chosen, other});
