@@ -9,6 +9,7 @@ import random_special_products
 import warpweld
 from benchmarks import special_products
 from harness import BF16, F16, F32, I8, check_calls, compile, counted
+from random_products import scaled_product
 from random_special_products import E4M3, E5M2
 from test_matmul import GENERATED, check_generated, meta, small
 from warpweld._testing import overrides
@@ -65,6 +66,16 @@ def test_scales_by_block_ride_on_the_promotion(new, rows, columns):
     of_a, of_b = powers_of_two(new, -(-140 // rows), 3), powers_of_two(new, 3, -(-272 // columns))
     (kernel,) = check_generated(fn, codes(new, 140, 320), codes(new, 272, 320), of_a, of_b)
     assert ("ScaledByPart" in kernel.source) == (columns == 128)
+
+
+def test_scales_by_block_may_have_symbolic_sizes(new):
+    def fn(a, b, of_a, of_b):
+        return torch._scaled_mm(a, b.t(), of_a, of_b, out_dtype=F32)
+
+    args = codes(new, 20, 320), codes(new, 144, 320), powers_of_two(new, 20, 3), powers_of_two(new, 3, 2)
+    with overrides(device="few"), counted(launches=1):
+        got = compile(fn, True, **GENERATED)(*args)
+    assert torch.equal(got, scaled_product(args[0], args[1].t(), *args[2:], out_dtype=F32))
 
 
 def test_a_quantised_gate_is_two_kernels():

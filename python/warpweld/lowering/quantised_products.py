@@ -9,7 +9,17 @@ import torch
 
 from warpweld import _core
 from warpweld.lowering.table import Operation, aten, feeds
-from warpweld.lowering.value import Graph, Size, Tensor, Unsupported, Value, is_float8, volume
+from warpweld.lowering.value import (
+    Graph,
+    Shape,
+    Size,
+    Tensor,
+    Unsupported,
+    Value,
+    coordinates,
+    is_float8,
+    volume,
+)
 from warpweld.runtime import runtime
 
 _BLOCK = 128
@@ -50,6 +60,11 @@ def _blocks_in(size: Size) -> Size:
     return (size + (_BLOCK - 1)) // _BLOCK
 
 
+def _as(scales: Tensor, shape: Shape) -> Tensor:
+    """With sizes that are equal to its own, but are written in the factors' symbols."""
+    return Tensor(scales.view(shape, coordinates(shape)), scales.strides, scales.root, scales.offset)
+
+
 def _scaled_sums(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, sums_coarsely: bool) -> Value:
     graph, (rows, depth), columns = a.graph, a.shape, b.shape[1]
     if of_a.dtype != torch.float32 or of_b.dtype != torch.float32:
@@ -66,7 +81,7 @@ def _scaled_sums(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, sums_coarsely
                 for size, block in zip((rows, columns), blocks, strict=True)
             )
             if _are_equal(graph, shapes, [down, steps, steps, across]):
-                return _sums([a, b, of_a, of_b], blocks=blocks)
+                return _sums([a, b, _as(of_a, (down, steps)), _as(of_b, (steps, across))], blocks=blocks)
     raise Unsupported("its scales are not by tensor, by row or by blocks of 128")
 
 
