@@ -100,7 +100,13 @@ class Writer:
         self.args.append(tensor)
         return f"a{len(self.args) - 1}"
 
+    def computed(self, *shape):
+        """As under autocast. A kernel for few rows may take in that of its weights, and of nothing else."""
+        return f"{self.plain(*shape, dtype=F32)}{self.chance.choice(['', '', '.neg()'])}.to({self.dtype})"
+
     def factor(self, *shape):
+        if self.is_decoding and self.chance.random() < 0.2:
+            return self.computed(*self.batch, *shape)
         if self.is_decoding and self.chance.random() < 0.8:
             return self.plain(*self.batch, *shape)
         if self.batch and self.chance.random() < 0.25:
@@ -109,7 +115,7 @@ class Writer:
 
     def weights(self, k, n):
         form = (
-            self.chance.choice(["any", "shared", "linear", "linear", "quantised"])
+            self.chance.choice(["any", "shared", "linear", "linear", "cast", "cast", "quantised"])
             if self.is_decoding
             else "any"
         )
@@ -120,6 +126,8 @@ class Writer:
             unpack, tensors = self.chance.choice(quantised.FORMATS)(new, n, k, self.dtype)
             self.functions[name := f"unpack{len(self.args)}"] = unpack
             matrix = f"{name}({', '.join(map(self.given, tensors))}).t()"
+        elif form == "cast":
+            matrix = f"{self.computed(n, k)}.t()"
         else:
             matrix = self.plain(k, n) if form == "shared" else f"{self.plain(n, k)}.t()"
         return f"{matrix}.expand{(*self.batch, k, n)}"
@@ -143,7 +151,7 @@ class Writer:
         if form == "bare":
             return f"({left} @ {right})"
         if form == "bias":
-            return f"{add}({self.tensor(n)}, {left}, {right})"
+            return f"{add}({self.chance.choice([self.tensor, self.computed])(n)}, {left}, {right})"
         addend = self.tensor(*self.chance.choice([(self.m, n), (self.m, 1), (n,)]))
         beta, alpha = self.chance.choice([0, 1, -2]), self.chance.choice([1, 0.5])
         return f"{add}({addend}, {left}, {right}, beta={beta}, alpha={alpha})"

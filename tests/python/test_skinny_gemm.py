@@ -14,6 +14,7 @@ from harness import (
     ARCHITECTURES,
     BF16,
     F16,
+    F32,
     assert_same,
     check,
     check_calls,
@@ -183,6 +184,14 @@ def test_weights_are_loaded_before_the_wait_for_the_previous_kernel(new):
 
     kernels = check_generated(fn, small(new, 2, 128), small(new, 128, 128))
     assert [loads_early(kernel) for kernel in kernels] == [False, True]
+
+
+def test_autocast_casts_the_weights_inside_and_the_bias_before(new):
+    def fn(x, w, bias):
+        return F.linear(x.to(BF16), w.to(BF16), bias.to(BF16))
+
+    kernels = check_generated(fn, *(small(new, *shape, dtype=F32) for shape in ((2, 128), (32, 128), (32,))))
+    assert "dequantise" in kernels[-1].name
 
 
 def test_an_activation_is_not_taken_for_a_weight_to_unpack():

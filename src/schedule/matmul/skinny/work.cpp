@@ -67,7 +67,14 @@ bool find_plain_weights(Work& work, Facts& facts) {
 // All weights must be decoded, in runs of one length, and nothing else may be.
 bool find_decoders(Work& work, const std::vector<Segment>& producers, Facts& facts) {
   const auto stored = [](const Segment& producer) { return producer.stores.front().buffer; };
-  if (std::ranges::count(producers, work.product().left.buffer, stored) > 0) return false;
+  const auto makes_weights = [&](const Segment& producer) {
+    return std::ranges::any_of(work.passes.front().products, [&](TermId id) {
+      return product_at(work.segment, id).right.buffer == stored(producer);
+    });
+  };
+  if (!std::ranges::all_of(producers, makes_weights) ||
+      std::ranges::count(producers, work.product().left.buffer, stored) > 0)
+    return false;
   for (const TermId id : work.passes.front().products) {
     const term::Matmul& product = product_at(work.segment, id);
     const auto producer = std::ranges::find(producers, product.right.buffer, stored);
