@@ -14,8 +14,8 @@ import torch.distributed.tensor.parallel
 from torch import nn
 from torch.testing import assert_close
 
-import warpweld
 from harness import BF16, F64, Tensors, counted
+from warpweld import compat
 
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
 WORDS = 50
@@ -166,14 +166,15 @@ def test_diffusers(new, device):
         "img_ids": new.whole(16, 3),
         "txt_ids": new.whole(6, 3),
     }
-    graphs = warpweld.compat.count_graphs()
+    graphs = compat.count_graphs()
     follow(
         "diffusers",
         lambda: {"transformer": copy.deepcopy(model).to(device), "inputs": inputs},
         lambda scope: scope["noise"],
         fallbacks=4,
     )
-    assert warpweld.compat.count_graphs() - graphs == 2  # One for each kind of block.
+    # One for each kind of block, and one more since later single blocks get slices of a longer tensor.
+    assert compat.count_graphs() - graphs == 3
 
 
 @torch.no_grad()
