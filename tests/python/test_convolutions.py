@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import random_windows
 import warpweld
-from harness import F16, F32, check, check_calls
+from harness import F16, F32, check, check_calls, compile
 from judging import without_dynamo
 from test_matmul import check_generated, meta, small
 
 
-def test_a_depthwise_convolution_may_have_any_width_and_a_transposed_input(new):
+@pytest.mark.parametrize("matmul", ["auto", pytest.param("generated", marks=pytest.mark.thorough)])
+def test_a_depthwise_convolution_may_have_any_width_and_a_transposed_input(new, matmul):
     def fn(tokens, taps, bias):
         x, channels = tokens.transpose(1, 2), tokens.shape[2]
         causal = F.conv1d(x, taps[:channels], bias[:channels], padding=3, groups=channels)[..., : x.shape[2]]
@@ -25,7 +26,8 @@ def test_a_depthwise_convolution_may_have_any_width_and_a_transposed_input(new):
         shapes = (2, length, channels), (2 * channels, 1, 4), (2 * channels,)
         return tuple(new.normal(*shape, dtype=F16) for shape in shapes)
 
-    check_calls(fn, [arguments(19, 6), arguments(3, 9)], dynamic=True, backward=True, tolerance=2e-2)
+    calls, compiled = [arguments(19, 6), arguments(3, 9)], compile(fn, dynamic=True, matmul=matmul)
+    check_calls(fn, calls, compiled=compiled, backward=True, tolerance=2e-2)
 
 
 def test_results_and_gradients_keep_eagers_strides(new):

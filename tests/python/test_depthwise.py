@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import random_stencils
 import warpweld
 from benchmarks.depthwise import causal_conv, same_size
-from harness import BF16, F16, check, check_calls, check_every_plan, compile
+from harness import BF16, check, check_every_plan, compile
 from warpweld._testing import overrides
 
 GENERATED = {"matmul": "generated"}
@@ -92,22 +92,6 @@ def test_strides_dilation_and_several_filters_for_a_channel(new, taps, stride, p
         return torch.convolution(x, w, None, stride, padding, dilation, False, [0] * len(taps), 3)
 
     check_generated(fn, new.normal(2, 3, *(9, 8, 5)[: len(taps)]), new.normal(6, 1, *taps), tolerance=1e-4)
-
-
-@thorough
-def test_channels_lengths_and_taps_that_change(new):
-    def fn(tokens, taps, bias):
-        x, channels = tokens.transpose(1, 2), tokens.shape[2]
-        causal = F.conv1d(x, taps[:channels], bias[:channels], padding=3, groups=channels)[..., : x.shape[2]]
-        doubled = F.conv2d(x[:, :, None], taps[:, :, None], bias, 2, (0, 3), (1, 2), channels)
-        return F.silu(causal).transpose(1, 2).contiguous(), doubled.contiguous()
-
-    def arguments(length, channels):
-        shapes = (2, length, channels), (2 * channels, 1, 4), (2 * channels,)
-        return tuple(new.normal(*shape, dtype=F16) for shape in shapes)
-
-    calls, compiled = [arguments(19, 6), arguments(3, 9)], compile(fn, dynamic=True, **GENERATED)
-    check_calls(fn, calls, compiled=compiled, backward=True, tolerance=2e-2)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Data-parallel and sharded programs give eager's gradients: two gloo ranks in the emulator, or one NCCL rank."""
 
 import copy
-import subprocess
 import sys
 
 import torch
@@ -14,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from harness import F64, Tensors, counted
+from ranks import run_ranks
 
 
 class Block(nn.Sequential):
@@ -74,18 +74,7 @@ def run_rank(device, rank, ranks, meeting_place):
 
 
 def test_gradients_are_eagers(device, tmp_path, monkeypatch):
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        monkeypatch.setenv(variable, "lo")
-    ranks = 1 if device == "cuda" else 2
-    commands = (
-        [sys.executable, __file__, device, str(rank), str(ranks), tmp_path / "ranks"] for rank in range(ranks)
-    )
-    processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(timeout=240) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(__file__, device, tmp_path, monkeypatch)
 
 
 if __name__ == "__main__":

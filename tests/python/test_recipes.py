@@ -2,7 +2,6 @@
 
 import copy
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from harness import BF16, F64, Tensors, counted
+from ranks import run_ranks
 from warpweld import compat
 
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
@@ -207,18 +207,7 @@ def run_rank(device, rank, ranks, meeting_place):
 
 @thorough
 def test_fsdp2_and_tensor_parallelism(device, tmp_path, monkeypatch):
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        monkeypatch.setenv(variable, "lo")
-    ranks = 1 if device == "cuda" else 2
-    commands = (
-        [sys.executable, __file__, device, str(rank), str(ranks), tmp_path / "ranks"] for rank in range(ranks)
-    )
-    processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(timeout=240) for process in processes] == [0] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(__file__, device, tmp_path, monkeypatch)
 
 
 if __name__ == "__main__":
