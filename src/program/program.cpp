@@ -172,8 +172,18 @@ struct Program::State {
     return find_or_compile(kept, key, inputs, executor, true);
   }
 
+  // Another thread may still be compiling what it planned before cooperation was given up.
   std::shared_ptr<const Binding> bind(const CallKey& key, const std::vector<OwnedLayout>& inputs,
                                       int ordinal) {
+    while (true) {
+      auto binding = bind_any(key, inputs, ordinal);
+      if (may_cooperate || !binding->variant->is_cooperative) return binding;
+      give_up_cooperation();
+    }
+  }
+
+  std::shared_ptr<const Binding> bind_any(const CallKey& key, const std::vector<OwnedLayout>& inputs,
+                                          int ordinal) {
     Executor& executor = runtime.executor(ordinal, options.device);
     if (specialise == Specialisation::Always) return find_or_compile(cache, key, inputs, executor, false);
     if (specialise == Specialisation::Never) return bind_general(cache, key, inputs, executor);

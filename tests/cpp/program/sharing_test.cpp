@@ -2,6 +2,7 @@
 #include "graph/builder.h"
 #include "mock_driver.h"
 #include "program/heap_host.h"
+#include "runtime/background.h"
 #include "runtime/fixtures.h"
 
 namespace warpweld {
@@ -84,6 +85,16 @@ TEST_F(Sharing, PeersEndCooperationEvenIfTheyComeAfterCompiling) {
   host.peers = 1;
   EXPECT_THAT(call(program, 240'000), with_ordinary_scan);
   EXPECT_THAT(call(program, 250'000), with_ordinary_scan);
+}
+
+TEST_F(Sharing, PeersEndCooperationEvenIfTheyComeDuringACompileInTheBackground) {
+  const Program program = finish(running_sums(), {.specialise = Specialisation::Background});
+  call(program, 250'000);
+  host.peers = 1;
+  for (bool is_done = false; !is_done;) {
+    is_done = background::wait_briefly();
+    EXPECT_THAT(call(program, 250'000), Not(Contains("cooperative")));
+  }
 }
 
 TEST_F(Sharing, TheOptionAllowsCooperationAmongPeers) {
