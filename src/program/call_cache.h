@@ -44,11 +44,17 @@ class CallCache {
     using is_transparent = void;
   };
 
+  struct Kept {
+    std::shared_ptr<const Binding> binding;
+    mutable std::uint64_t last_use;
+  };
+
   const std::size_t most_bindings_;
 
   mutable std::mutex mutex_;                              // Guards what follows.
   std::vector<std::shared_ptr<const Variant>> variants_;  // Oldest first.
-  std::unordered_map<std::string, std::shared_ptr<const Binding>, HashBytes, std::equal_to<>> bindings_;
+  std::unordered_map<std::string, Kept, HashBytes, std::equal_to<>> bindings_;
+  mutable std::uint64_t uses_ = 0;
 };
 
 }  // namespace warpweld
