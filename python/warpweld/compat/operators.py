@@ -18,7 +18,23 @@ _COMPOSITE = _Key.CompositeImplicitAutograd
 FLEX_OPERATORS = (flex_attention, flex_attention_backward)
 
 
+def _call_region(body: Callable[..., Any], identifier: str | None, *operands: Any) -> Any:
+    return body(*operands)
+
+
+def _call_branch(
+    predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+# A higher-order operator is dispatched in Python, which takes longer than most kernels.
+_UNDISPATCHED: dict[str, Callable[..., Any]] = {"invoke_subgraph": _call_region, "cond": _call_branch}
+
+
 def fastest_callable(target: Any) -> Any:
+    if isinstance(target, HigherOrderOperator):
+        return _UNDISPATCHED.get(target.name(), target)
     return target._op if type(target) is OpOverload else target
 
 
