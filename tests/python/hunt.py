@@ -38,6 +38,7 @@ SEARCHES = {
     "attention": "random_attention",
     "caches": "random_caches",
     "packings": "random_packings",
+    "regions": "random_regions",
     "wide_attention": "random_wide_attention",
     "updates": "random_updates",
     "states": "random_states",

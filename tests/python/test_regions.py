@@ -9,8 +9,9 @@ from torch._higher_order_ops import foreach_map, scan
 from torch._higher_order_ops import map as map_over
 from torch._higher_order_ops import utils as hop_utils
 
+import random_regions
 import warpweld
-from harness import BOOL, F16, I64, check, check_calls, compile, counted
+from harness import BOOL, F16, I64, check, check_calls, compile, counted, kernels_of
 
 
 def block(x, gain):
@@ -55,6 +56,32 @@ def test_attention_in_a_region_is_fused(new):
     q = new.normal(1, 2, 20, 16, dtype=F16)
     check(fn, q, tolerance=1e-2)
     assert "attention" in {kernel.scheduler for kernel in warpweld.explain(fn, q).kernels}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_mask_from_outside_a_region_is_never_stored(new, backward):
+    fn, args = random_regions.program(["causal"] * 2, shares=False), random_regions.arguments(new, 24)
+    kernels = kernels_of(fn, *args, backward=backward)
+    comparing = [kernel for kernel in kernels if "aten.le.Tensor" in kernel.operators]
+    assert comparing and {kernel.scheduler for kernel in comparing} == {"attention"}
+    assert [kernel.name for kernel in kernels].count("attention_forward") == 1  # The uses share a body.
+
+
+def test_a_region_has_a_body_for_each_structure_of_mask(new):
+    fn, args = random_regions.program(["window", "padded", "window"]), random_regions.arguments(new, 24)
+    check(fn, *args, tolerance=1e-2)
+    assert [kernel.name for kernel in kernels_of(fn, *args)].count("attention_forward") == 2
+
+
+@pytest.mark.thorough
+def test_a_mask_keeps_its_gradients_when_its_source_is_overwritten(new):
+    fn = random_regions.program(["padded"], overwrites=True)
+    check(fn, *random_regions.arguments(new, 24), backward=True, tolerance=1e-2)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 12))])
+def test_random_masks_of_regions(device, seed):
+    assert not random_regions.judge(seed, device)[1]
 
 
 def test_each_branch_is_a_kernel_and_has_its_gradient(new):

@@ -252,7 +252,8 @@ def attend_like(
     **choices: Any,
 ) -> Tensor:
     """For operands of any rank whose leading axes broadcast. The result has the shape and layout of `expected`."""
-    *leading, queries, _ = expected.shape
+    result_shape = _traced_shape(expected, (q, k, v))
+    *leading, queries, _ = result_shape
     *outer, heads = [1, 1, *leading][-max(2, len(leading)) :]
     fewer, more = sorted(x.shape[-3] if x.ndim > 2 else 1 for x in (k, v))
     key_heads = more if more % fewer == 0 else heads  # The kernels take as many heads of keys as of values.
@@ -271,7 +272,18 @@ def attend_like(
     variant = Variant(change if is_as_given else change_with_four_axes, captures, **choices)
     operands = with_four_axes(q, heads), with_four_axes(k, key_heads), with_four_axes(v, key_heads)
     out, _ = attend(*operands, variant, memory_order(expected) if is_as_given else range(4))
-    return _laid_out_like(expected, out if is_as_given else out.view(expected.shape))
+    return _laid_out_like(expected, out if is_as_given else out.view(result_shape))
+
+
+def _traced_shape(expected: Tensor, operands: Sequence[Tensor]) -> list[int]:
+    """PyTorch may spell a leading size as `n * n // n`, which the trace of a region cannot compute."""
+
+    def as_operands_have_it(axis: int) -> int:
+        size = expected.shape[axis]
+        theirs = (x.shape[axis] for x in operands if axis < -2 and x.ndim >= -axis)
+        return next((each for each in theirs if compat.hint_of(each, 0) == compat.hint_of(size, -1)), size)
+
+    return [as_operands_have_it(axis) for axis in range(-expected.ndim, 0)]
 
 
 def _laid_out_like(expected: Tensor, x: Tensor) -> Tensor:

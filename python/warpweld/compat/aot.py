@@ -169,7 +169,7 @@ def must_recompute(node: fx.Node) -> bool:
     return partitioners.must_recompute(node)
 
 
-def _overwritten(joint: fx.Graph) -> set[fx.Node]:
+def overwritten_arguments(joint: fx.Graph) -> set[fx.Node]:
     copies = joint.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     results = pytree.tree_leaves(joint.output_node().meta.get("desc", ()))
     by_wrapper = {each.mutated_input for each in results if hasattr(each, "mutated_input")}
@@ -199,7 +199,7 @@ def partitioner(
             needs_gradients=getattr(info, "tangents_closure", info.required_bw_nodes).__contains__,
             is_gradient=info.is_required_bw,
             is_parameter=info.static_lifetime_input_nodes.__contains__,
-            overwritten=_overwritten(graph),
+            overwritten=overwritten_arguments(graph),
         )
         if memory_budget == 1:
             return choose_saved(joint)
@@ -238,12 +238,13 @@ def _constant(value: Any) -> Callable[..., Any]:
 @contextmanager
 def _without_needless_work() -> Iterator[None]:
     """AOTAutograd spends seconds on what only Inductor or a log needs. A name that has gone costs only that time."""
-    replacements = [
+    replacements: list[tuple[Any, str, Any]] = [
         (autograd_cache, "has_triton_package", False),
         (graph_compile, "collect_bw_donated_buffer_idxs", []),  # Would also forbid `retain_graph`.
     ]
     if not {"TORCH_LOGS", "TORCH_TRACE"} & os.environ.keys():
         replacements += [
+            (autograd_cache.AOTAutogradCachePickler, "debug_lines", []),
             (graph_compile, "_log_joint_graph", None),
             (graph_compile, "_log_inference_graph", None),
             (graph_compile, "_log_fw_bw_graphs", (None, None)),

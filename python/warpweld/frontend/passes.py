@@ -33,6 +33,7 @@ from warpweld.frontend import (
     permutations,
     placement,
     quantised_factors,
+    region_masks,
     saved_layouts,
     saving,
     seeds,
@@ -152,6 +153,7 @@ def hearing_of_passes() -> Iterator[list[Pass]]:
 
 
 def _prepare_joint(joint: fx.GraphModule) -> None:
+    region_masks.move_masks_in(joint)
     masks.rewrite_selections(joint.graph)
     permutations.rewrite_scatters(joint.graph)
     seeds.keep_seeds(joint)
@@ -168,6 +170,7 @@ def trace_passes(
 
     def compile_pass(convention: Convention, graph: fx.GraphModule, examples: Sequence[Any]) -> Pass:
         if convention.kind == "inference":
+            region_masks.move_masks_in(graph)
             masks.rewrite_selections(graph.graph)
             permutations.rewrite_scatters(graph.graph)
             store_results_as_copied(graph.graph)
