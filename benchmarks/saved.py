@@ -114,10 +114,11 @@ def main() -> int:
             warpweld.save(program, paths["warpweld"], options={"strict": True})
             if "aoti" in options.against:
                 try:
+                    # It needs the cache as buffers, and only a strict export sees that it is.
                     paths["aoti"] = torch._inductor.aoti_compile_and_package(
-                        program, package_path=f"{folder}/model.pt2"
+                        torch.export.export(model, inputs, strict=True), package_path=f"{folder}/model.pt2"
                     )
-                except RuntimeError as refusal:  # As on a cache that is no buffer.
+                except RuntimeError as refusal:
                     print(f"{name:18}{'aoti':10}fails: {textwrap.shorten(str(refusal), 200)}", flush=True)
             wanted = model(*inputs).float().cpu()
             os.environ["WARPWELD_CACHE_DIR"] = f"{folder}/cache"  # An empty one, for the new processes.
