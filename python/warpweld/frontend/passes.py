@@ -49,7 +49,7 @@ from warpweld.lowering.table import COMPOSITES, CORRECTIONS
 from warpweld.options import Options
 
 # Hears of the passes that AOTAutograd compiles, or finds in its cache.
-_passes: ContextVar[list[Pass]] = ContextVar("passes")
+_listener: ContextVar[Callable[[Pass], None]] = ContextVar("listener", default=lambda compiled: None)
 
 
 class Pass(aot.OutputCode):
@@ -84,7 +84,7 @@ class Pass(aot.OutputCode):
         self.run = sparing_empty_tensors(self.run, self.trace, self.convention, self.options)
         if self.is_backward:
             self.run = _outside_autocast(self._taking_any_gradients(self._taking_any_strides(self.run)))
-        _passes.get([]).append(self)
+        _listener.get()(self)
 
     def _replayed(self) -> cudagraphs.Run:
         home, run = home_device(self.trace), self.resilient
@@ -144,12 +144,19 @@ def _outside_autocast(run: cudagraphs.Run) -> cudagraphs.Run:
 
 
 @contextlib.contextmanager
-def hearing_of_passes() -> Iterator[list[Pass]]:
-    token = _passes.set([])
+def hearing_of_passes(on_pass: Callable[[Pass], None] | None = None) -> Iterator[list[Pass]]:
+    passes: list[Pass] = []
+
+    def hear(compiled: Pass) -> None:
+        passes.append(compiled)
+        if on_pass:
+            on_pass(compiled)
+
+    token = _listener.set(hear)
     try:
-        yield _passes.get()
+        yield passes
     finally:
-        _passes.reset(token)
+        _listener.reset(token)
 
 
 def _prepare_joint(joint: fx.GraphModule) -> None:
@@ -164,7 +171,11 @@ def _prepare_joint(joint: fx.GraphModule) -> None:
 
 
 def trace_passes(
-    module: torch.nn.Module, inputs: Sequence[Any], options: Options, is_cached: bool = False
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    options: Options,
+    is_cached: bool = False,
+    on_pass: Callable[[Pass], None] | None = None,
 ) -> tuple[Callable[..., Any], list[Pass]]:
     """Returns AOTAutograd's callable, and the forward pass with the backward pass if there is one."""
 
@@ -192,7 +203,7 @@ def trace_passes(
     known_bins.fix_sizes(module)
     cache_tag = _cache_tag(module, inputs, options) if is_cached else None
     with (
-        hearing_of_passes() as passes,
+        hearing_of_passes(on_pass) as passes,
         progress.showing("tracing"),
         compat.replaced_composites(COMPOSITES),
         compat.wrapped_operators(CORRECTIONS),

@@ -63,13 +63,12 @@ def compile_module(
     options: Options,
     on_traced: Callable[[Traced], None] = lambda traced: None,
 ) -> Route:
-    wrapper, passes = trace_passes(module, inputs, options, is_cached=True)
+    wrapper, passes = trace_passes(module, inputs, options, is_cached=True, on_pass=_anticipate)
     if options.strict:
         _refuse_fallbacks(passes)
     forward = passes[0]
     if reason := _reason_to_distrust(forward, inputs):
         return placement.in_aten(module, reason, options)
-    _anticipate(passes)
     traced = Traced(wrapper, forward, _entrance(module, inputs, forward))
     on_traced(traced)
     return traced.route(module)
@@ -79,10 +78,11 @@ def _is_worth_anticipating(graph: Trace) -> bool:
     return len(graph.steps) >= _FEWEST_ANTICIPATED_STEPS and home_device(graph).type == "cuda"
 
 
-def _anticipate(passes: Sequence[Pass]) -> None:
-    """Has all the graphs' kernels compile side by side, while Dynamo makes its guards. An island's sizes are unknown."""
-    bodies = [body for each in passes for body in bodies_in(each.trace) if isinstance(body, Body)]
-    graphs: list[Pass | Body] = [*passes, *bodies]
+def _anticipate(compiled: Pass) -> None:
+    """Has its graphs' kernels compile side by side, while PyTorch goes on to the next pass and the guards. An island's
+    sizes are unknown."""
+    bodies = [body for body in bodies_in(compiled.trace) if isinstance(body, Body)]
+    graphs: list[Pass | Body] = [compiled, *bodies]
     for graph in graphs:
         translation = graph.resilient.translation
         if translation.executable is not None and _is_worth_anticipating(graph.trace):
