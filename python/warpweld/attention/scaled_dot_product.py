@@ -97,6 +97,8 @@ def scaled_dot_product_attention(
         expected = compat.untraced_composite(
             aten.scaled_dot_product_attention.default, *arguments, scale=scale, enable_gqa=enable_gqa
         )
+    if compat.can_stand_in(expected):
+        return expected
     is_writable = not _is_saved(expected)
     if query.device.type == "meta" and expected.shape[:-1] == query.shape[:-1]:
         # These stand in for tensors on a GPU, where eager follows the queries.

@@ -10,7 +10,7 @@ import torch
 import torch._decomp
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._ops import HigherOrderOperator, OpOverload, resolve_key
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
 _Key = torch._C.DispatchKey
 _COMPOSITE = _Key.CompositeImplicitAutograd
@@ -155,6 +155,13 @@ def untraced_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             each.detach()  # After a write to its memory, a tensor is made anew on first use. That must be traced.
     with disable_proxy_modes_tracing():
         return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def can_stand_in(result: torch.Tensor) -> bool:
+    """Whether a result of PyTorch's own composite will do for that of its replacement. AOTAutograd's first run of a
+    program records nothing, and only asks what is written and what kind of tensors come out."""
+    is_plain = result._base is None and not result._has_symbolic_sizes_strides and not result.is_meta
+    return is_plain and get_proxy_mode() is None
 
 
 def untraced(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
