@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch import fx
 
 from warpweld import compat
-from warpweld.compat import aot, artifacts
+from warpweld.compat import aot, artifacts, collector
 from warpweld.errors import Error
 from warpweld.frontend import effects, faults, placement, portable
 from warpweld.frontend.routes import Traced, compile_module, compile_with_lists
@@ -20,6 +20,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    _pause.register()
     traced: list[Traced] = []
     try:
         chosen = Options.parse(options, mode)
@@ -33,6 +34,10 @@ def compile_graph(
             raise
         route = _raising(error)
     return portable.offer(route, next(iter(traced), None), module)
+
+
+_pause = collector.Pause(compile_graph)
+_pause.register()
 
 
 def _compile(
