@@ -45,6 +45,16 @@ MappedBytes read(const ModelFile& file, const std::string& name) {
   return {const_cast<std::byte*>(bytes.data()), {bytes.size()}, owner};
 }
 
+// Each entry comes with the address and the length of its place.
+void upload(const ModelFile& file, Runtime& runtime, int ordinal, std::uintptr_t stream,
+            const std::vector<std::tuple<std::string, std::uintptr_t, std::size_t>>& places) {
+  std::vector<saved::Upload> uploads;
+  for (const auto& [entry, address, bytes] : places)
+    uploads.push_back({entry, {reinterpret_cast<std::byte*>(address), bytes}});
+  const nb::gil_scoped_release unlocked;
+  file.upload(uploads, runtime.executor(ordinal), reinterpret_cast<Stream>(stream));
+}
+
 std::vector<std::optional<ExternalCall>> tile_calls(const ModelFile& file, Runtime& runtime,
                                                     const ProgramOptions& options) {
   std::vector<std::optional<ExternalCall>> calls;
@@ -72,6 +82,7 @@ void bind_saved(nb::module_& module) {
       .def("dtype", [](const ModelFile& file, const std::string& name) { return file.peek(name).dtype; })
       .def("shape", [](const ModelFile& file, const std::string& name) { return file.peek(name).shape; })
       .def("read", read)
+      .def("upload", upload)
       .def("tile_calls", tile_calls)
       .def("offer_kernels", &ModelFile::offer_kernels);
 }

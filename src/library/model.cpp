@@ -90,13 +90,19 @@ Array as_replacement(Array given, const std::string& name, const Tensor& declare
                          describe(given), "."));
 }
 
-// The emulator works on the mapped file itself.
+// The emulator works on the mapped file itself. Any other array is yet to be filled, by an upload that this
+// adds.
 Array from_file(Runtime& runtime, const Place& place, const saved::ModelFile& file, const std::string& name,
-                Tensor declared) {
-  declared.data = file.read(name).bytes.data();
-  if (place.ordinal == cpu_ordinal && starts_on_multiple(view_of(declared, cpu_ordinal), vector_bytes))
+                Tensor declared, std::vector<saved::Upload>& uploads) {
+  declared.data = file.peek(name).bytes.data();
+  const TensorView mapped = view_of(declared, cpu_ordinal);
+  if (place.ordinal == cpu_ordinal && starts_on_multiple(mapped, vector_bytes)) {
+    file.read(name);
     return {std::move(declared), &runtime, place, file.memory()};
-  return Array::upload(runtime, place, declared);
+  }
+  Array array = allocate_array(runtime, place, mapped.layout);
+  uploads.push_back({name, {view_of(array, place.ordinal).data, spanned_bytes(mapped.layout)}});
+  return array;
 }
 
 }  // namespace
@@ -119,6 +125,7 @@ struct Model::State {
         throw UserError(concat("the model has no weight named '", name, "'."));
     }
     const std::vector<const Node*> inputs = saved::inputs_of(file.graph());
+    std::vector<saved::Upload> uploads;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       if (manifest.tensors[i] < manifest.inputs.size()) continue;
       const std::size_t number = manifest.tensors[i] - manifest.inputs.size();
@@ -126,9 +133,10 @@ struct Model::State {
       const auto given =
           std::ranges::find_if(names, [&](const std::string& name) { return replaced.contains(name); });
       Array& array = weight_slots[number].array;
-      array = given != names.end() ? as_replacement(borrowed(runtime, place, replaced.at(*given)), *given,
-                                                    declared_by(*inputs[i]))
-                                   : from_file(runtime, place, file, names.front(), declared_by(*inputs[i]));
+      array =
+          given != names.end()
+              ? as_replacement(borrowed(runtime, place, replaced.at(*given)), *given, declared_by(*inputs[i]))
+              : from_file(runtime, place, file, names.front(), declared_by(*inputs[i]), uploads);
       for (const std::string& name : names) {
         if (replaced.contains(name) && replaced.at(name).data != array.data)
           throw UserError(
@@ -136,6 +144,7 @@ struct Model::State {
         weights[name] = array;
       }
     }
+    file.upload(uploads, runtime.executor(place.ordinal), place.stream);
   }
 
   void check_kinds(const std::vector<Input>& inputs) const {

@@ -3,11 +3,8 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <exception>
 #include <shared_mutex>
-#include <system_error>
 #include <thread>
 
 #include "base/text.h"
@@ -15,6 +12,7 @@
 #include "runtime/device_headers.h"
 #include "runtime/fields.h"
 #include "runtime/nvrtc_worker.h"
+#include "runtime/parallel.h"
 
 namespace warpweld {
 namespace {
@@ -28,32 +26,6 @@ std::shared_mutex& fork_lock() {
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { std::construct_at(&lock); });
   return lock;
-}
-
-// Calls `work` for each index below `count`, on this thread and up to `jobs - 1` others.
-// Once a call has thrown no more begin, and its exception is passed on.
-void for_each_in_parallel(std::size_t count, int jobs, const std::function<void(std::size_t)>& work) {
-  std::atomic<std::size_t> next = 0;
-  std::atomic_flag failed;
-  std::exception_ptr failure;
-  const auto drain = [&] {
-    try {
-      for (std::size_t i = next++; i < count && !failed.test(); i = next++) work(i);
-    } catch (...) {
-      if (!failed.test_and_set()) failure = std::current_exception();
-    }
-  };
-  {
-    std::vector<std::jthread> workers;
-    try {
-      while (workers.size() + 1 < std::min(count, static_cast<std::size_t>(jobs)))
-        workers.emplace_back(drain);
-    } catch (const std::system_error&) {
-      // The system allows no more threads. Those that exist do all the work.
-    }
-    drain();
-  }
-  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace

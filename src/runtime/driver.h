@@ -151,6 +151,8 @@ class Driver {
 
   Call<void**, std::size_t, Stream> allocate{library_, "cuMemAllocAsync"};
   Call<void*, Stream> free{library_, "cuMemFreeAsync"};
+  Call<void**, std::size_t> allocate_pinned{library_, "cuMemAllocHost_v2"};
+  Call<void*> free_pinned{library_, "cuMemFreeHost"};
   Call<void*, unsigned char, std::size_t, Stream> fill{library_, "cuMemsetD8Async"};
   Call<void*, const void*, std::size_t, Stream> copy{library_, "cuMemcpyDtoDAsync_v2"};
   Call<void*, const void*, std::size_t, Stream> upload{library_, "cuMemcpyHtoDAsync_v2"};

@@ -87,6 +87,9 @@ class EmulatorExecutor final : public Executor {
 
   void clear(std::span<std::byte> memory, Stream) override { std::ranges::fill(memory, std::byte{0}); }
   void copy(std::span<const std::byte> from, std::byte* to, Stream) override { std::ranges::copy(from, to); }
+  std::shared_ptr<std::byte[]> allocate_pinned(std::size_t bytes) override {
+    return std::make_unique_for_overwrite<std::byte[]>(bytes);
+  }
   void upload(std::span<const std::byte> from, std::byte* to, Stream) override { copy(from, to, nullptr); }
   void download(std::span<const std::byte> from, std::byte* to, Stream) override { copy(from, to, nullptr); }
   void mark_unwritten(std::span<std::byte> memory) override { std::ranges::fill(memory, poison); }

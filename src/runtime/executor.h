@@ -1,9 +1,10 @@
 // Where kernels run: on a GPU, or in the emulator. Every function may be called from any thread, and none
-// but `time`, `upload` and `download` waits for a GPU.
+// but `time`, `upload`, `download` and the freeing of pinned memory waits for a GPU.
 #pragma once
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -61,6 +62,9 @@ class Executor {
 
   virtual void clear(std::span<std::byte> memory, Stream stream) = 0;
   virtual void copy(std::span<const std::byte> from, std::byte* to, Stream stream) = 0;
+
+  // Memory of the host that the GPU reads without the driver's help, and so several times as fast.
+  virtual std::shared_ptr<std::byte[]> allocate_pinned(std::size_t bytes) = 0;
 
   // From and to the host's memory.
   virtual void upload(std::span<const std::byte> from, std::byte* to, Stream stream) = 0;

@@ -279,6 +279,14 @@ class GpuExecutor final : public Executor {
     if (!from.empty()) driver_(driver_.copy, to, from.data(), from.size(), stream);
   }
 
+  std::shared_ptr<std::byte[]> allocate_pinned(std::size_t bytes) override {
+    const ContextScope scope = gpu_.enter();
+    const RelaxedCapture relaxed(driver_);
+    void* memory = nullptr;
+    driver_(driver_.allocate_pinned, &memory, bytes);
+    return {static_cast<std::byte*>(memory), [this](std::byte* pinned) { free_pinned(pinned); }};
+  }
+
   void upload(std::span<const std::byte> from, std::byte* to, Stream stream) override {
     const ContextScope scope = gpu_.enter(stream);
     if (!from.empty()) driver_(driver_.upload, to, from.data(), from.size(), stream);
@@ -321,6 +329,16 @@ class GpuExecutor final : public Executor {
 
  private:
   using Event = std::unique_ptr<cu::EventObject, cu::Status (*)(cu::Event)>;
+
+  void free_pinned(std::byte* memory) const noexcept {
+    try {
+      const ContextScope scope = gpu_.enter();
+      const RelaxedCapture relaxed(driver_);
+      driver_(driver_.free_pinned, memory);
+    } catch (const SystemError&) {
+      // As in `free`.
+    }
+  }
 
   const GpuKernel& clear_kernel() {
     return clear_kernel_.get([&] {

@@ -55,20 +55,6 @@ static_assert(std::ranges::all_of(dtype_table,
 
 std::string checksum_key(std::string_view name) { return concat("checksum/", name); }
 
-// Fletcher's two sums, which keep up with the memory.
-std::string checksum(std::span<const std::byte> bytes) {
-  std::uint64_t sum = 0, sum_of_sums = 0;
-  const auto add = [&](const std::byte* first, std::size_t count) {
-    std::uint32_t word = 0;
-    std::memcpy(&word, first, count);
-    sum_of_sums += sum += word;
-  };
-  const std::size_t whole = bytes.size() / 4 * 4;
-  for (std::size_t at = 0; at < whole; at += 4) add(&bytes[at], 4);
-  if (whole < bytes.size()) add(&bytes[whole], bytes.size() - whole);
-  return concat(sum, " ", sum_of_sums);
-}
-
 Entry entry_of(const Json& json, std::span<const std::byte> data) {
   const Json code = json["dtype"];
   const auto* element = std::ranges::find(elements, code.text(), &Element::code);
@@ -86,16 +72,6 @@ Entry entry_of(const Json& json, std::span<const std::byte> data) {
   return {std::string(element->dtype), shape, data.subspan(begin, bytes)};
 }
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number(number) {}
-  Descriptor(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number >= 0) close(number);
-  }
-  const int number;
-};
-
 [[noreturn]] void fail(std::string_view action, const std::filesystem::path& path, int error) {
   throw UserError(concat("cannot ", action, " ", path.native(), ": ", std::strerror(error), "."));
 }
@@ -111,21 +87,34 @@ bool write_all(int file, std::span<const std::byte> bytes) {
 
 }  // namespace
 
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number(number) {}
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number >= 0) close(number);
+  }
+  const int number;
+};
+
 Entry Entry::of_text(std::string_view text) {
   return {"uint8", {std::ssize(text)}, std::as_bytes(std::span(text))};
 }
 
 Archive Archive::open(const std::filesystem::path& path) {
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const auto file = std::make_shared<Descriptor>(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
-  if (file.number < 0 || fstat(file.number, &status) != 0) fail("read", path, errno);
+  if (file->number < 0 || fstat(file->number, &status) != 0) fail("read", path, errno);
   if (!S_ISREG(status.st_mode)) throw UserError(concat("cannot read ", path.native(), ": it is not a file."));
   const auto bytes = static_cast<std::size_t>(status.st_size);
   if (bytes == 0) return {nullptr, 0};
   void* const start =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.number, 0);
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file->number, 0);
   if (start == MAP_FAILED) fail("map", path, errno);
-  return {{static_cast<const std::byte*>(start), [=](const std::byte*) { munmap(start, bytes); }}, bytes};
+  Archive archive({static_cast<const std::byte*>(start), [=](const std::byte*) { munmap(start, bytes); }},
+                  bytes);
+  archive.file_ = file;
+  return archive;
 }
 
 Archive::Archive(std::shared_ptr<const std::byte> memory, std::size_t bytes) : memory_(std::move(memory)) {
@@ -159,11 +148,30 @@ const Entry& Archive::peek(std::string_view name) const {
 
 const Entry& Archive::read(std::string_view name) const {
   const Entry& entry = peek(name);
-  if (!has_checksums_) return entry;
-  const auto expected = metadata_.find(checksum_key(name));
-  if (expected == metadata_.end() || expected->second != checksum(entry.bytes))
-    throw FormatError(concat(json_string(name), " is damaged: it does not match its checksum"));
+  if (has_checksums_) check(name, Checksum(entry.bytes));
   return entry;
+}
+
+void Archive::check(std::string_view name, const Checksum& found) const {
+  const auto expected = metadata_.find(checksum_key(name));
+  if (expected == metadata_.end() || expected->second != found.text())
+    throw FormatError(concat(json_string(name), " is damaged: it does not match its checksum"));
+}
+
+void Archive::copy(std::span<const std::byte> part, std::byte* to) const {
+  if (!file_) {
+    std::ranges::copy(part, to);
+    return;
+  }
+  while (!part.empty()) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(pread(file_->number, to, part.size(), part.data() - memory_.get()));
+    if (count <= 0)
+      throw FormatError(count == 0 ? "it was cut short while it was read"
+                                   : concat("reading it failed: ", std::strerror(errno)));
+    part = part.subspan(count);
+    to += count;
+  }
 }
 
 Packed pack(const Entries& entries, Metadata metadata) {
@@ -186,7 +194,7 @@ Packed pack(const Entries& entries, Metadata metadata) {
         concat(",", json_string(name), R"(:{"dtype":)", json_string(element->code), R"(,"shape":)",
                encode(entry.shape), R"(,"data_offsets":[)", offset, ",", offset + entry.bytes.size(), "]}");
     offset += entry.bytes.size();
-    metadata[checksum_key(name)] = checksum(entry.bytes);
+    metadata[checksum_key(name)] = Checksum(entry.bytes).text();
     packed.arrays.push_back(entry.bytes);
   }
   const auto member = [](const auto& pair) {

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "saved/checksum.h"
+
 namespace warpweld::saved {
 
 struct Entry {
@@ -25,6 +27,8 @@ struct Entry {
 using Entries = std::map<std::string, Entry, std::less<>>;
 using Metadata = std::map<std::string, std::string, std::less<>>;
 
+class Descriptor;
+
 // Contents that are not as they should be throw a FormatError.
 class Archive {
  public:
@@ -37,11 +41,17 @@ class Archive {
   const Metadata& metadata() const { return metadata_; }
   const std::shared_ptr<const std::byte>& memory() const { return memory_; }
 
-  const Entry& peek(std::string_view name) const;  // Touches none of its bytes.
-  const Entry& read(std::string_view name) const;  // Compares them with their checksum.
+  const Entry& peek(std::string_view name) const;                  // Touches none of its bytes.
+  const Entry& read(std::string_view name) const;                  // Compares them with their checksum.
+  void check(std::string_view name, const Checksum& found) const;  // For one who has read them in pieces.
+
+  // A part of an entry, unchecked. It comes from the file if there is one, since faulting its pages in takes
+  // longer.
+  void copy(std::span<const std::byte> part, std::byte* to) const;
 
  private:
   std::shared_ptr<const std::byte> memory_;
+  std::shared_ptr<const Descriptor> file_;  // That is mapped there, if any is.
   Metadata metadata_;
   Entries entries_;
   bool has_checksums_ = true;

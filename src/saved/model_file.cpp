@@ -70,6 +70,10 @@ const Entry& ModelFile::read(std::string_view entry) const {
   return archive_.peek(entry);
 }
 
+void ModelFile::upload(std::span<const Upload> uploads, Executor& executor, Stream stream) const {
+  blaming_file([&] { saved::upload(archive_, uploads, executor, stream); });
+}
+
 std::vector<std::shared_ptr<const TileCaller>> ModelFile::tile_callers(Runtime& runtime,
                                                                        const ProgramOptions& options) const {
   std::vector<std::shared_ptr<const TileCaller>> callers;

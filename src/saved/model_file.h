@@ -13,6 +13,7 @@
 #include "saved/archive.h"
 #include "saved/manifest.h"
 #include "saved/tile_caller.h"
+#include "saved/upload.h"
 
 namespace warpweld::saved {
 
@@ -35,6 +36,7 @@ class ModelFile {
   const std::shared_ptr<const std::byte>& memory() const { return archive_.memory(); }
   const Entry& peek(std::string_view entry) const;
   const Entry& read(std::string_view entry) const;
+  void upload(std::span<const Upload> uploads, Executor& executor, Stream stream) const;
 
   // By op::External::call, and null for PyTorch's.
   std::vector<std::shared_ptr<const TileCaller>> tile_callers(Runtime& runtime,

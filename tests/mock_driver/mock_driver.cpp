@@ -138,6 +138,8 @@ int cuMemFreeAsync(void* memory, void*) {
   std::free(memory);
   return 0;
 }
+int cuMemAllocHost_v2(void** memory, std::size_t bytes) { return cuMemAllocAsync(memory, bytes, nullptr); }
+int cuMemFreeHost(void* memory) { return cuMemFreeAsync(memory, nullptr); }
 int cuMemsetD8Async(void* memory, unsigned char byte, std::size_t bytes, void*) {
   std::memset(memory, byte, bytes);
   return 0;

@@ -15,6 +15,8 @@ import random_files
 import warpweld
 from harness import assert_same, counted
 from saved_models import KEPT, Contents, Kept, KeptWithAten, checksum, save_kept, wavy
+from warpweld import _core
+from warpweld.runtime import runtime
 
 FIRST = KEPT / "format_1.ww"
 
@@ -86,6 +88,26 @@ def test_a_changed_bit_in_any_array_is_noticed(tmp_path):
         array = contents.arrays[name] = bytearray(contents.arrays[name])
         array[random.Random(name).randrange(len(array))] ^= 4
         assert f'"{name}" is damaged' in refusal(contents.write(tmp_path / "model.ww"))
+
+
+def test_weights_are_uploaded_and_checked_in_pieces(tmp_path, device):
+    model = torch.nn.Embedding(2503, 1001, dtype=torch.float16)  # Three pieces, and half a word at the end.
+    path = tmp_path / "model.ww"
+    warpweld.save(torch.export.export(model, (torch.arange(4),)), path)
+    weight = torch.empty_like(model.weight, device=device)
+
+    def upload():
+        place = "weight", weight.data_ptr(), weight.nbytes
+        _core.ModelFile(path).upload(runtime(), weight.get_device(), 0, [place])
+
+    upload()
+    assert torch.equal(weight.cpu(), model.weight)
+    contents = Contents(path)
+    array = contents.arrays["weight"]
+    contents.arrays["weight"] = array[2 << 20 : 4 << 20] + array[: 2 << 20] + array[4 << 20 :]
+    contents.write(path)
+    with pytest.raises(warpweld.UserError, match='"weight" is damaged'):
+        upload()
 
 
 @pytest.mark.host

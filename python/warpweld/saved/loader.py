@@ -15,9 +15,9 @@ from warpweld.errors import StrideError, UserError
 from warpweld.options import Overrides, overrides_in_force
 from warpweld.runtime import runtime
 from warpweld.saved import entries, structures, values
+from warpweld.saved.weights import load_weights
 
 _CPU_ORDINAL = -1
-_VECTOR_BYTES = 16
 
 
 def load(
@@ -54,38 +54,6 @@ def _place(chosen: torch.device | str | int | None) -> torch.device:
 
 def _expression(encoded: Any) -> Any:
     return _core.decode_expression(json.dumps(encoded))
-
-
-def _replacement(names: Sequence[str], given: Mapping[str, Tensor]) -> tuple[str, Tensor] | None:
-    found = [(name, given[name]) for name in names if name in given]
-    for name, tensor in found:
-        if not isinstance(tensor, Tensor):
-            raise UserError(f"the replacement of '{name}' is a {type(tensor).__name__}, not a tensor.")
-        if not (tensor.is_set_to(found[0][1]) or torch.equal(tensor, found[0][1])):
-            raise UserError(f"'{found[0][0]}' and '{name}' are one weight, but have two replacements.")
-    return found[0] if found else None
-
-
-def _weight(
-    file: _core.ModelFile, weight: dict[str, Any], given: Mapping[str, Tensor], device: torch.device
-) -> Tensor:
-    entry, order = weight["names"][0], weight["order"]
-    dtype, stored_shape = getattr(torch, file.dtype(entry)), file.shape(entry)
-    back = [order.index(axis) for axis in range(len(order))]
-    if replacement := _replacement(weight["names"], given):
-        name, tensor = replacement
-        shape = [stored_shape[axis] for axis in back]
-        if (tensor.dtype, list(tensor.shape)) != (dtype, shape):
-            raise UserError(
-                f"the weight '{name}' is {dtype} of shape {shape}, but its replacement is {tensor.dtype} of shape {list(tensor.shape)}."
-            )
-        stored = tensor.detach().resolve_conj().resolve_neg().permute(order).contiguous()
-    elif 0 in stored_shape:
-        stored = torch.empty(stored_shape, dtype=dtype, device=device)
-    else:
-        stored = torch.from_numpy(file.read(entry)).view(dtype).view(stored_shape)
-    stored = stored.to(device)
-    return (stored.clone() if stored.data_ptr() % _VECTOR_BYTES else stored).permute(back)
 
 
 class Program:
@@ -147,7 +115,7 @@ class Model:
             raise UserError(f"the model has no weight named {', '.join(map(repr, unknown))}.")
         if device.type == "cuda" and not manifest["symbols"]:
             program.executable.anticipate([])  # It is planned and loaded while the weights are copied.
-        self._weights = [_weight(file, weight, replaced, device) for weight in manifest["weights"]]
+        self._weights = load_weights(file, manifest["weights"], replaced, device)
         pairs = list(zip(manifest["weights"], self._weights, strict=True))
         self.weights = types.MappingProxyType(
             {name: tensor for each, tensor in pairs for name in each["names"]}
