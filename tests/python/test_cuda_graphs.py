@@ -577,7 +577,7 @@ def test_a_backward_pass_reads_activations_where_the_forward_pass_left_them(new,
     copied, replay = [], Recording.replay
 
     def counting(self, arguments, *others):
-        copied.append(len(arguments) - len(self.fixed))
+        copied.append(len(self.copied))
         return replay(self, arguments, *others)
 
     monkeypatch.setattr(Recording, "replay", counting)

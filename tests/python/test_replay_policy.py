@@ -163,8 +163,7 @@ def copies(device, monkeypatch):
     seen, replay = [], Recording.replay
 
     def noting(self, arguments, *others):
-        tensors = ((i, each) for i, each in enumerate(arguments) if isinstance(each, torch.Tensor))
-        seen.append([tuple(each.shape) for i, each in tensors if i not in self.fixed])
+        seen.append([tuple(arguments[i].shape) for i in self.copied])
         return replay(self, arguments, *others)
 
     monkeypatch.setattr(Recording, "replay", noting)

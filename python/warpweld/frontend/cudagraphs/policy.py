@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from warpweld.errors import notify_once
 
-Addresses: TypeAlias = Mapping[int, int]  # Of a call's tensors, by their positions.
+Addresses: TypeAlias = Mapping[int, int]  # Of the tensors that a call may copy, by their positions.
 
 MOST_RECORDINGS = 256
 MOST_SITES = 4 * MOST_RECORDINGS

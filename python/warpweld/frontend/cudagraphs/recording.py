@@ -128,7 +128,8 @@ class _Results:
 
 
 class Recording:
-    """Arguments at `fixed` addresses are used where they are. The others are copied in before each replay.
+    """Some arguments are `copied` in before each replay. The others are used where they are: those that might move
+    must be at their `fixed` addresses.
 
     The first `visible` results are copied out, and the rest are lent. Only one that lends nothing may be given
     another's `pool`.
@@ -139,21 +140,22 @@ class Recording:
         translation: Translation,
         arguments: Sequence[Any],
         fixed: Mapping[int, int],
+        copied: Collection[int],
         written: Collection[int],
         visible: int,
         stream: torch.cuda.Stream,
         pool: Pool | None,
         cuts: Collection[Step],
     ) -> None:
-        self.fixed, self._stream_handle = fixed, stream.cuda_stream
+        self.fixed, self.copied, self._stream_handle = fixed, copied, stream.cuda_stream
         self._translation = translation  # It owns the constants that the graph reads.
         self._written = _Extents([arguments[i] for i in written])
         given = list(arguments)
         self._buffers: dict[int, Tensor] = {}  # Each has all that its argument spans, which may be expanded.
-        for i, each in enumerate(arguments):
-            if isinstance(each, Tensor) and i not in fixed:
-                self._buffers[i] = torch.empty(_span(each), dtype=each.dtype, device=each.device)
-                given[i] = compat.reinterpret(self._buffers[i], each.shape, each.stride(), 0)
+        for i in copied:
+            each = arguments[i]
+            self._buffers[i] = torch.empty(_span(each), dtype=each.dtype, device=each.device)
+            given[i] = compat.reinterpret(self._buffers[i], each.shape, each.stride(), 0)
 
         recorder, before = recorder_for(stream), stats()
         calls_pytorch = any(

@@ -53,17 +53,18 @@ class Replayer:
         self._lock = threading.RLock()
 
         tensors = [step for step in trace.arguments if isinstance(step.type, TensorType)]
-        self._tensors = [step.target for step in tensors]
+        positions = [step.target for step in tensors]
         self._numbers = [step.target for step in trace.arguments if isinstance(step.type, NumberType)]
         self._sized = [step.target for step in tensors if symbols_in(step.type)]
         # Nothing guards on the strides with which a hook hands back a saved tensor.
-        self._strided = self._tensors if self._is_backward else self._sized
+        self._strided = positions if self._is_backward else self._sized
         updated = [step.args[0] for step in trace.steps if step.target is aten.copy_.default]
-        self._written = {*convention.written, *_arguments_under(updated)}.intersection(self._tensors)
+        self._written = {*convention.written, *_arguments_under(updated)}.intersection(positions)
         self._placed = _arguments_under([step.args[0] for step in trace.steps if step.target in _BY_STORAGE])
         # A copy would not pass on a write, nor have the rest of the storage. That of a weight costs too much.
         never_copied = {*self._written, *self._placed, *convention.static}
-        self._never_copied = [i for i in self._tensors if i in never_copied]
+        self._never_copied = [i for i in positions if i in never_copied]
+        self._movable = [i for i in positions if i not in never_copied]
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if not self._has_given_up:
@@ -72,7 +73,7 @@ class Replayer:
                     return recording.replay(arguments, self._is_backward or compat.has_saved_tensor_hooks())
         return self._plain(arguments)
 
-    def _key(self, arguments: list[Any], addresses: Addresses) -> Hashable:
+    def _key(self, arguments: list[Any]) -> Hashable:
         """All that a run depends on, but for contents and for the addresses of what can be copied."""
         return (
             cuda.current_stream_handle(self._device),
@@ -82,14 +83,14 @@ class Replayer:
             *[arguments[i].shape for i in self._sized],
             *[arguments[i].stride() for i in self._strided],
             *[arguments[i].storage_offset() for i in self._placed],
-            *[addresses[i] for i in self._never_copied],
+            *[arguments[i].data_ptr() for i in self._never_copied],
         )
 
     def _find(self, arguments: list[Any]) -> Recording | None:
         refusal = "a dispatch mode must see each operator" if count_dispatch_modes() else ""
-        addresses = {i: arguments[i].data_ptr() for i in self._tensors}
+        addresses = {i: arguments[i].data_ptr() for i in self._movable}
         record = functools.partial(self._record, arguments)
-        return self._policy.find(self._key(arguments, addresses), addresses, record, refusal)
+        return self._policy.find(self._key(arguments), addresses, record, refusal)
 
     def _record(self, arguments: list[Any], fixed: Addresses, may_lend: bool) -> Recording | None:
         translation, stream = self._plain.translation, torch.cuda.current_stream()
@@ -99,8 +100,11 @@ class Replayer:
             return None
         visible = self._visible if may_lend else len(self._trace.results)
         pool = self._shared_pool(stream.cuda_stream) if visible >= len(self._trace.results) else None
+        copied = [i for i in self._movable if i not in fixed]
         try:
-            recording = Recording(translation, arguments, fixed, self._written, visible, stream, pool, cuts)
+            recording = Recording(
+                translation, arguments, fixed, copied, self._written, visible, stream, pool, cuts
+            )
             if recording.outweighs_its_cuts():
                 return recording
             self._give_up(
