@@ -3,8 +3,9 @@
     python -m benchmarks.decoding --against eager inductor inductor-graphs
 
 A step is one call of the model with one new token for each sequence, by the wall clock. Its floor is the weights that
-it reads and the filled part of the cache, over the copy bandwidth of the same run. `generate` serves ten requests of
-different lengths, and its rate is that of the last eight. Each contender has a process of its own for each case.
+it reads and the filled part of the cache, over the copy bandwidth of the same run. A mixture of experts has a second,
+lower one: the weights of the chosen experts, and nothing else. `generate` serves ten requests of different lengths, and
+its rate is that of the last eight. Each contender has a process of its own for each case.
 
 Logits are compared with those of float32, over 200 tokens for `generate`, and may be a quarter further off than eager's.
 """
@@ -263,6 +264,9 @@ def measure(name: str, contender: str, dry_run: bool) -> Row:
         row = time_steps(case, model, contender, steps=1 if dry_run else 20)
         if case.weights != "torchao":  # Whose tensors do not tell their sizes.
             row["floor_ms"] = (least_bytes(case, model) - row["idle_bytes"]) / bandwidth / 1e3
+        if case.llama.experts:
+            weights = (each.nbytes for layer in model.model.layers for each in layer.mlp.experts.parameters())
+            row["experts_floor_ms"] = (sum(weights) - row["idle_bytes"]) / bandwidth / 1e3
     after = warpweld.stats()
     return row | {
         "launches": after.launches - before.launches,
@@ -286,6 +290,8 @@ def describe(row: Row, dry_run: bool) -> str:
         )
     elif "floor_ms" in row:
         speed = f"{row['ms']:.3f} ms, {row['floor_ms'] / row['ms']:.2f} of the floor"
+        if "experts_floor_ms" in row:
+            speed += f", {row['experts_floor_ms'] / row['ms']:.2f} of that of the chosen experts alone"
     else:
         speed = f"{row['ms']:.3f} ms"
     return (
