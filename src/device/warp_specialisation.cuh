@@ -65,13 +65,22 @@ class Ring {
     advance();
   }
 
-  // Before that, for each thread that starts a share of the copies itself, with cp.async. It counts as a
-  // producer.
+  // The turn of each thread that copies a share with cp.async. It arrives at `landed` once that is in.
   template <class Copy>
-  __device__ __forceinline__ void contribute(Copy copy) const {
+  __device__ __forceinline__ void contribute(Barrier landed, Copy copy) {
     await_release();
     copy(buffer());
-    vector_arrive(full());
+    vector_arrive(landed);
+    advance();
+  }
+
+  // That of the warp that then shows their shares to wgmma, and counts as a producer. The same fence would
+  // make a consumer wait for all its stores.
+  __device__ __forceinline__ void relay(Barrier landed) {
+    barrier_wait(landed, parity_);
+    warp_proxy_fence();
+    if (elected()) barrier_arrive(full());
+    advance();
   }
 
   // A producer's turn, for a warp that stores its share of the buffer itself.
@@ -125,7 +134,7 @@ class Ring {
 // the next, which gives its registers to the others. Barriers have been initialised.
 template <int Groups, int Producers = 1, class Produce, class Consume>
 __device__ __forceinline__ void specialise_warps(Produce produce, Consume consume) {
-  constexpr int producer_registers = Groups != 2 ? 32 : Producers == 1 ? 24 : 40;
+  constexpr int producer_registers = Groups != 2 ? 32 : Producers == 1 ? 24 : 56;
   constexpr int consumer_registers = Groups == 2 ? 252 - producer_registers / 2 : Groups == 3 ? 160 : 112;
   const int warp = uniform(threadIdx.x / 32);
   proxy_fence();

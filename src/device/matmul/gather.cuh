@@ -1,5 +1,5 @@
-// TMA moves boxes, so an operand whose rows are looked up comes by cp.async, from all the producer's
-// warpgroup.
+// TMA moves boxes, so an operand whose rows are looked up comes by cp.async, from two warps beside the
+// producer.
 #pragma once
 
 #include "matmul/problem.cuh"
@@ -7,8 +7,10 @@
 
 namespace ww::gemm {
 
-// A thread's part for one tile. Eight threads copy a line of a stage, and 16 such teams take the lines in
-// turn.
+inline constexpr int gathering_threads = 64;
+
+// A thread's part for one tile. A team of eight threads copies a line of a stage, and the teams take the
+// lines in turn.
 template <Config C, class Problem>
 class Gather {
   using P = typename Problem::FirstPass;
@@ -18,6 +20,7 @@ class Gather {
 
   // A stage has 128 bytes of K for each row of the tile, or else the tile's extent for each of 64 along K.
   static constexpr int rows = cuts_rows ? extent : 64, panels = extent / rows;
+  static constexpr int teams = gathering_threads / 8;
 
  public:
   __device__ __forceinline__ Gather(const Problem& problem, const Tile& tile)
@@ -30,8 +33,8 @@ class Gather {
     const int first =
         cuts_rows ? problem_.first_row(tile_) : problem_.first_k(problem_.first, tile_, step + seat());
 #pragma unroll
-    for (int i = 0; i < rows / 16; ++i) {
-      const int position = first + team() + 16 * i;
+    for (int i = 0; i < rows / teams; ++i) {
+      const int position = first + team() + teams * i;
       numbers_[i] = position < tile_.end ? problem_.groups.row_at(position) : absent;
     }
   }
@@ -44,16 +47,28 @@ class Gather {
     const int first = corner + seat() * (16 / size);
     const SharedAddress target =
         SharedTile<rows>{stage + (is_of_left ? 0 : C.rows * 128)}.at(team(), 8 * seat());
+    const auto copy_lines = [&](auto copy) {
+      const u8* in_first_row = address(0, first);
+      asm("" : "+l"(in_first_row));  // So that each line's address takes one instruction.
+      const i64 pitch = address(1, 0) - address(0, 0);
 #pragma unroll
-    for (int i = 0; i < rows / 16; ++i) {
-      const int number = cuts_rows ? numbers_[i] : __shfl_sync(~0u, numbers_[i], step, 8);
-      if (skips_absent && number == absent) continue;
+      for (int i = 0; i < rows / teams; ++i) {
+        const int number = cuts_rows ? numbers_[i] : __shfl_sync(~0u, numbers_[i], step, 8);
+        if (skips_absent && number == absent) continue;
 #pragma unroll
-      for (int panel = 0; panel < panels; ++panel) {
-        const int along = first + 128 / size * panel;
-        vector_load_async(target + (panel * rows + 16 * i) * 128, address(number, first) + 128 / size * panel,
-                          min(max(length - along, 0), 16 / size) * size);
+        for (int panel = 0; panel < panels; ++panel)
+          copy(target + (panel * rows + teams * i) * 128, in_first_row + u32(number) * pitch + 128 * panel,
+               panel);
       }
+    };
+    constexpr int span = 128 / size * panels;
+    const bool never_ends_inside = length % (cuts_rows ? span : span * C.cluster) == 0;
+    if (never_ends_inside || corner + span <= length) {
+      copy_lines([](SharedAddress place, const u8* source, int) { vector_load_async(place, source); });
+    } else {
+      copy_lines([&](SharedAddress place, const u8* source, int panel) {
+        vector_load_async(place, source, min(max(length - first - 128 / size * panel, 0), 16 / size) * size);
+      });
     }
   }
 
@@ -63,20 +78,20 @@ class Gather {
   static constexpr bool skips_absent = cuts_rows && C.rows == 64;
   static constexpr int absent = skips_absent ? -1 : 0;
 
-  __device__ __forceinline__ static int team() { return threadIdx.x % 128 / 8; }
+  __device__ __forceinline__ static int team() { return threadIdx.x % gathering_threads / 8; }
   __device__ __forceinline__ static int seat() { return threadIdx.x % 8; }
 
-  __device__ __forceinline__ auto address(int row, int along) const {
+  __device__ __forceinline__ const u8* address(int row, int along) const {
     const Element at = {0, 0, cuts_rows ? row : along, cuts_rows ? along : row};
     if constexpr (is_of_left)
-      return problem_.first.left(at);
+      return reinterpret_cast<const u8*>(problem_.first.left(at));
     else
-      return problem_.first.right(at);
+      return reinterpret_cast<const u8*>(problem_.first.right(at));
   }
 
   const Problem& problem_;
   const Tile& tile_;
-  int numbers_[rows / 16] = {};
+  int numbers_[rows / teams] = {};
 };
 
 }  // namespace ww::gemm

@@ -1,6 +1,6 @@
 // The GEMM of sm_90a. One block on each multiprocessor walks over tiles. Its producer warp streams 128 bytes
 // of K at a time through a ring of stages with TMA, ahead into the next tile, and two consumer warpgroups
-// multiply. If an operand is gathered, the three warps beside the producer help it.
+// multiply. If an operand is gathered, two more warps copy it, and a third relays their arrivals.
 #pragma once
 
 #include "matmul/epilogue.cuh"
@@ -32,11 +32,12 @@ struct Box : Element {
 template <Config C>
 class WgmmaGemm {
   using Stages = Ring<C.stages, C.stage_bytes(), C.cluster>;
-  static constexpr bool takes_turns = C.schedule == Schedule::PingPong;
+  static constexpr bool takes_turns = C.schedule == Schedule::PingPong,
+                        defers = C.schedule == Schedule::Deferred;
   static constexpr int staging_start = Stages::bytes, barriers_start = staging_start + 8 * C.staging_bytes;
 
  public:
-  static constexpr int shared_bytes = barriers_start + Stages::barrier_bytes + 16;
+  static constexpr int shared_bytes = barriers_start + Stages::barrier_bytes + 16 + 8 * C.stages;
 
   template <class... Problems>
   __device__ __forceinline__ static void run(const Problems&... problems) {
@@ -45,8 +46,12 @@ class WgmmaGemm {
     WgmmaGemm block(dynamic_shared_memory(), gathers);
     specialise_warps<2, gathers ? 4 : 1>(
         [&] {
+          if constexpr (gathers) {
+            const int warp = uniform(threadIdx.x % 128 / 32);
+            if (warp == 1) return block.relay(problems...);
+            if (warp > 1) return block.gather(problems...);
+          }
           (block.produce(problems), ...);
-          if (gathers) vector_commit(), vector_wait();
           block.ring_.outlive_peers();
         },
         [&](int warp) { (block.consume(problems, warp), ...); });
@@ -56,10 +61,38 @@ class WgmmaGemm {
   __device__ __forceinline__ explicit WgmmaGemm(SharedAddress memory, bool gathers)
       : ring_(memory, memory + barriers_start), turns_(memory + barriers_start + Stages::barrier_bytes) {
     if (takes_turns && threadIdx.x == 0) barrier_init(turn_of(0), 4), barrier_init(turn_of(1), 4);
-    ring_.initialise(4 * C.groups_on_tile(), gathers ? 1 + 128 : 1);
+    if (gathers && threadIdx.x == 0) {
+#pragma unroll
+      for (int stage = 0; stage < C.stages; ++stage) barrier_init(landed(stage), gathering_threads);
+    }
+    ring_.initialise(4 * C.groups_on_tile(), gathers ? 2 : 1);
   }
 
   __device__ __forceinline__ Barrier turn_of(int group) const { return Barrier(turns_ + 8 * group); }
+  __device__ __forceinline__ Barrier landed(int stage) const { return Barrier(turns_ + 16 + 8 * stage); }
+
+  template <class Problem>
+  __device__ __forceinline__ void gather(const Problem& problem) {
+    problem.for_each_tile(unit_, [&](const Tile& tile) {
+      Gather<C, Problem> rows(problem, tile);
+      const int steps = problem.steps(problem.first, tile).count;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        rows.look_up(step);
+        ring_.contribute(landed(ring_.stage()), [&](SharedAddress stage) { rows.start_copies(step, stage); });
+      }
+    });
+    vector_commit(), vector_wait();
+  }
+
+  template <class Problem>
+  __device__ __forceinline__ void relay(const Problem& problem) {
+    problem.for_each_tile(unit_, [&](const Tile& tile) {
+#pragma unroll 1
+      for (int left = problem.steps(problem.first, tile).count; left > 0; --left)
+        ring_.relay(landed(ring_.stage()));
+    });
+  }
 
   template <class Problem>
   __device__ __forceinline__ void produce(const Problem& problem) {
@@ -74,17 +107,8 @@ class WgmmaGemm {
     constexpr bool loads_left = P::form.gathered != Gathered::Left,
                    loads_right = P::form.gathered != Gathered::Right;
     const Steps steps = problem.steps(pass, tile);
-    [[maybe_unused]] Gather<C, Problem> gather(problem, tile);
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
-      if constexpr (Problem::gathers) {
-        gather.look_up(step);
-        ring_.contribute([&](SharedAddress stage) { gather.start_copies(step, stage); });
-        if (uniform(threadIdx.x % 128 / 32) > 0) {
-          ring_.advance();
-          continue;
-        }
-      }
       ring_.fill((loads_left * C.rows + loads_right * C.columns) * 128, [&](SharedAddress stage,
                                                                             Barrier full) {
         const int k = problem.first_k(pass, tile, step);
@@ -130,6 +154,10 @@ class WgmmaGemm {
     Epilogue<C, Problem> epilogue(problem, shared_memory<u8>(staging_start + warp * C.staging_bytes),
                                   first_row);
     bool owes_epilogue = false;
+    const auto settle = [&] {
+      if (owes_epilogue) epilogue.run();
+      owes_epilogue = false;
+    };
 
     // `between(step)` comes before each step but the first, and `after` once the last has started.
     const auto multiply = [&]<class P>(const P& pass, Held<C, P>& held, const Tile& tile, auto between,
@@ -160,12 +188,23 @@ class WgmmaGemm {
         for (auto& slab : sums) pin(slab);
         Stages::release(in_use);
       } else {
-        memset(sums, 0, sizeof sums);
+        // The first step's sums need no promotion, and so leave registers for the last tile's epilogue.
+        if constexpr (defers) {
+          clear_neighbours(problem, pass, tile, 0, group);
+          const Barrier in_use = start_step<P>(sums, group_row, false);
+          settle();
+          wgmma_wait<0>();
+#pragma unroll
+          for (auto& slab : sums) pin(slab);
+          Stages::release(in_use);
+        } else {
+          memset(sums, 0, sizeof sums);
+        }
         bias.load(problem, pass, tile, first_row);
         constexpr bool scales_steps = P::form.summing == Summing::Scaled;
         scales.load(problem, pass, tile, first_row, scales_steps ? steps.first : 0);
 #pragma unroll 1
-        for (int step = 0; step < steps.count; ++step) {
+        for (int step = defers; step < steps.count; ++step) {
           clear_neighbours(problem, pass, tile, step, group);
           const HeldScales<C, Problem, P> of_step = scales;
           promote_step<P>(sums, of_step, group_row, [&] {
@@ -179,7 +218,7 @@ class WgmmaGemm {
       held.take(sums, bias);
     };
     const auto deferred_piece = [&](int step) {
-      if constexpr (C.schedule == Schedule::Deferred) {
+      if constexpr (defers) {
         if (owes_epilogue && step <= epilogue.pieces) epilogue.run_piece(step - 1);
       }
     };
@@ -189,6 +228,14 @@ class WgmmaGemm {
 
     problem.for_each_tile(unit_, [&](const Tile& tile) {
       if (takes_turns && !await_turn(problem, tile, group)) return;
+      if constexpr (Problem::cut != Cut::Nowhere && !takes_turns) {
+        // A group may leave this warpgroup no rows, or too few steps for the pieces that it owes.
+        const int steps = problem.steps(problem.first, tile).count;
+        const bool is_idle = Problem::cut == Cut::Rows && problem.first_row(tile) + group_row >= tile.end;
+        constexpr bool spreads = defers && Problem::FirstPass::form.summing == Summing::Plain;
+        if (spreads && (is_idle || steps <= epilogue.pieces)) settle();
+        if (is_idle) return ring_.skip(steps);
+      }
       if constexpr (Problem::has_second_pass) {
         multiply(problem.first, epilogue.first, tile, [](int) {}, [] {});
         multiply(problem.second, epilogue.second, tile, [](int) {}, end_turn);
@@ -196,10 +243,10 @@ class WgmmaGemm {
         multiply(problem.first, epilogue.first, tile, deferred_piece, end_turn);
       }
       epilogue.begin(tile);
-      owes_epilogue = C.schedule == Schedule::Deferred;
-      if constexpr (C.schedule != Schedule::Deferred) epilogue.run();
+      owes_epilogue = defers;
+      if constexpr (!defers) epilogue.run();
     });
-    if (owes_epilogue) epilogue.run();
+    settle();
   }
 
   // False if the tile is the other warpgroup's. Taking turns also keeps one from waiting two phases ahead of
@@ -243,12 +290,6 @@ class WgmmaGemm {
     asm volatile("bar.sync %0, %1;" ::"r"(takes_turns ? 1 + group : 1), "n"(threads) : "memory");
   }
 
-  template <class P>
-  __device__ __forceinline__ void await_stage() const {
-    ring_.wait();
-    if constexpr (P::form.gathered != Gathered::Neither) proxy_fence();
-  }
-
   // The warpgroup's operands in the next stage.
   template <int Rows>
   __device__ __forceinline__ auto left_in_stage(int group_row) const {
@@ -268,7 +309,7 @@ class WgmmaGemm {
     constexpr int width = C.promoted_columns(), across = C.columns / width, portions = C.slabs() * across;
     const auto a = left_in_stage<C.rows>(group_row);
     const auto b = right_in_stage<C.columns>();
-    await_stage<P>();
+    ring_.wait();
 #pragma unroll
     for (int portion = 0; portion < portions; ++portion) {
       const int slab = portion / across, column = portion % across * width;
@@ -296,7 +337,7 @@ class WgmmaGemm {
     constexpr Major right = P::form.right_is_k_major ? Major::K : Major::MN;
     const auto a = left_in_stage<(left == Major::K ? C.rows : 64)>(group_row);
     const auto b = right_in_stage<(right == Major::K ? C.columns : 64)>();
-    await_stage<P>();
+    ring_.wait();
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < 64; k += 16) {

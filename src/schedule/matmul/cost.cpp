@@ -91,7 +91,10 @@ double step_cycles(const Work& work, const Pass& pass, const Tiling& tiling, Fac
   if (!tiling.uses_wgmma()) return std::max(products / mma_sync_share, 6 * tiling.stage_bytes() / l2_bytes);
   const double read = tiling.rows / 64.0 * (64 + tiling.columns) * Work::step_bytes;
   const term::Matmul& product = work.leader(pass);
-  const double loaded = tiling.rows * load_cost(product, product.left, work.geometry.rows, facts) +
+  const bool skips_absent = tiling.rows == 64 && work.has_groups_of_rows() && work.gather() != nullptr;
+  const double rows =
+      skips_absent ? std::min(sizes_of(work.geometry, product, facts).rows, 64.0) : tiling.rows;
+  const double loaded = rows * load_cost(product, product.left, work.geometry.rows, facts) +
                         tiling.columns * load_cost(product, product.right, work.geometry.columns, facts) *
                             (tiling.cluster > 1 ? multicast_loads : 1);
   const double stall = tiling.stages < 4 ? 1.1 : 1;
@@ -122,9 +125,11 @@ Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
   }
   if (tiling.skeleton == Skeleton::PingPong) demand.hiding_cycles = demand.main_cycles;
   const double part_columns = static_cast<double>(tiling.columns) / work.parts();
-  if (tiling.skeleton == Skeleton::Deferred)
-    demand.hiding_cycles =
-        step_cycles(work, work.passes.front(), tiling, facts) * part_columns / tiling.piece_columns;
+  if (tiling.skeleton == Skeleton::Deferred) {
+    const double steps = work.is_promoted() ? 1 : tiling.slabs() * part_columns / tiling.piece_columns;
+    const double cycles = steps * step_cycles(work, work.passes.front(), tiling, facts);
+    demand.hiding_cycles = cycles < demand.main_cycles ? cycles : 0;
+  }
 
   const Sizes sizes = sizes_of(work.geometry, work.leader(work.passes.front()), facts);
   const bool is_split = tiling.splits > 1;
@@ -198,7 +203,10 @@ double gemm_microseconds(const std::vector<Problem>& problems, const Target& tar
     bytes += demand.bytes;
     follow_up += demand.follow_up_bytes == 0 ? 0 : pass_microseconds(demand.follow_up_bytes, target.device);
   }
-  const double waves = std::ceil(units / std::floor(target.device.multiprocessors / (1.0 * tiling.cluster)));
+  const double turns = units / std::floor(target.device.multiprocessors / (1.0 * tiling.cluster));
+  // How many tiles groups of rows have depends on data. On average, the last wave is half empty.
+  const double waves =
+      problems.front().work->has_groups_of_rows() ? std::max(turns + 0.5, 1.0) : std::ceil(turns);
   const double compute = (waves * main + (waves - 1) * exposed) / units + last_epilogue;
   const double cycles =
       overlapped(compute, memory_cycles(bytes, target.device)) + (tiling.cluster > 1 ? cluster_cycles : 0);

@@ -15,6 +15,7 @@ using enum Skeleton;
 constexpr int most_stages = 8;
 constexpr int most_sum_registers = 192;    // Of the 240 that a consumer has.
 constexpr int most_deferred_operands = 2;  // The rest of the registers hold no more.
+constexpr int most_gathered_rows = 128;    // Their numbers must fit the producers' registers.
 constexpr int fewest_steps_in_split = 8;
 constexpr int panel_columns = 64;  // Of an operand that is not K-major.
 
@@ -59,7 +60,8 @@ bool fits_registers(const Work& work, const Tiling& tiling) {
   const auto is_promoted = [&](const Pass& pass) { return work.leader(pass).is_promoted; };
   const int portion = !tiling.uses_wgmma() ? sums : tiling.columns / (tiling.columns > 192 ? 4 : 2);
   const int of_step = std::ranges::any_of(work.passes, is_promoted) ? portion : 0;
-  return earlier + sums + of_step <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
+  const int beside = tiling.skeleton == Deferred ? std::max(earlier, of_step) : earlier + of_step;
+  return sums + beside <= (tiling.uses_wgmma() ? most_sum_registers : 128) && in_epilogue <= 128;
 }
 
 // wgmma transposes only 16-bit floats. For TF32 it has not been timed, so it must be asked for.
@@ -77,13 +79,17 @@ bool suits_dtype(const Work& work, const Pass& pass, const Tiling& tiling, const
     return false;
   const bool cuts_lines = product.groups && product.groups->cuts_depth && pass.left_is_k_major;
   if (cuts_lines && !tiling.uses_wgmma()) return false;
-  // Multicast cannot gather, and it slows down a loop that loads anything but boxes.
-  const bool loads_more = work.gather() != nullptr || (product.scales && product.scales->vary_along_k());
-  if (loads_more && tiling.cluster > 1) return false;
+  // Scales that change along K slow multicast down, and need the registers that a deferred epilogue takes.
+  const bool scales_steps = product.scales && product.scales->vary_along_k();
+  if (scales_steps && (tiling.cluster > 1 || tiling.skeleton == Deferred)) return false;
+  if (const term::Gather* gather = work.gather()) {
+    if (!gather->is_of_left && tiling.cluster > 1) return false;  // Multicast cannot gather.
+    if (work.has_groups_of_rows() && tiling.rows > most_gathered_rows) return false;
+  }
   const auto [narrower, wider] = std::minmax({Work::scaled_block, tiling.columns / work.parts()});
   if (pass.scales_blocks && wider % narrower != 0) return false;
   // While one warpgroup promotes its sums, another must be multiplying.
-  return !product.is_promoted || tiling.skeleton == Cooperative || tiling.skeleton == Multistage;
+  return !product.is_promoted || tiling.skeleton != PingPong;
 }
 
 bool suits(const Work& work, const Tiling& tiling, const Target& target) {
@@ -95,9 +101,11 @@ bool suits(const Work& work, const Tiling& tiling, const Target& target) {
   });
   if (!std::ranges::all_of(work.passes, suits_pass) || part_columns % 32 != 0 || splits_panels) return false;
   if (tiling.cluster > (tiling.uses_wgmma() ? target.device.max_cluster_blocks : 1)) return false;
-  if (tiling.skeleton == Deferred) {  // Each piece of the last tile needs a step of this one.
-    const int pieces = part_columns / 32;
-    if (work.passes.size() > 1 || fewest_steps(work, target.facts) <= pieces) return false;
+  if (tiling.skeleton == Deferred) {
+    // Each piece of the last tile needs a step of this one. With groups, the kernel sees to that.
+    const int pieces = tiling.slabs() * part_columns / 32;
+    const bool needs_steps = !work.groups() && !work.is_promoted();
+    if (work.passes.size() > 1 || (needs_steps && fewest_steps(work, target.facts) <= pieces)) return false;
   }
   return fits_registers(work, tiling);
 }
@@ -115,7 +123,8 @@ bool lay_out_shared_memory(const Work& work, Tiling& tiling, const Device& devic
     return tiling.stages;
   };
   // Wide pieces store whole cache lines, but are not worth a stage.
-  const bool may_be_wide = work.width == 8 && tiling.splits == 1 && tiling.skeleton != Deferred &&
+  const bool may_be_wide = work.width == 8 && tiling.splits == 1 &&
+                           (tiling.skeleton != Deferred || work.is_promoted()) &&
                            tiling.columns / work.parts() % 64 == 0 && bytes_of_column <= 64;
   const int stages = lay_out(32);
   if (may_be_wide && lay_out(64) < std::min(stages, 5)) lay_out(32);
@@ -135,7 +144,7 @@ int useful_splits(const Work& work, const Tiling& tiling, const Target& target) 
 }  // namespace
 
 int Tiling::shared_bytes() const {
-  return stages * stage_bytes() + (uses_wgmma() ? 8 * staging_bytes + 16 * stages + 16 : 0);
+  return stages * stage_bytes() + (uses_wgmma() ? 8 * staging_bytes + 24 * stages + 16 : 0);
 }
 
 Expr count_units(const Work& work, const Tiling& tiling) {

@@ -33,6 +33,7 @@ struct Work {
   int parts() const { return static_cast<int>(passes.front().products.size()); }
   const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
   bool is_rounded(const Pass& pass) const { return is_narrow_float(segment[pass.products.front()].dtype); }
+  bool is_promoted() const { return leader(passes.front()).is_promoted; }
   bool has_bias(const Pass& pass) const;
   const std::optional<term::Groups>& groups() const { return leader(passes.front()).groups; }  // Of all.
   bool has_groups_of_rows() const { return groups() && !groups()->cuts_depth; }
