@@ -47,6 +47,10 @@ def unsorted(w):
     w.m //= count
     index, base = f"order // {count + w.chance.choice([0, 0, 0, 1])}", w.whole()
     w.lines.append(f"y = {base}.index_add({len(w.batch)}, {index}, p)")
+    if count == 1:  # The sums of each row are taken in sorted order; in a near miss, those of each column.
+        w.lines.append(f"u = torch.zeros_like(p).index_copy({len(w.batch)}, order, p).view(1, *p.shape)")
+        repeated = f"{w.plain(w.n)}.clamp(-2, 2).expand(u.shape)"
+        w.results.append(f"({repeated} * u).sum({w.chance.choice([-1, -1, -2])})")
 
 
 class SpecialWriter(Writer):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import warpweld
 from benchmarks import special_products
 from benchmarks.workload import Tensors
-from harness import BF16, F32, I32, check, check_calls, compile, counted, observe, twins
+from harness import BF16, F32, I32, check, check_calls, compile, counted, kernels_of, observe, twins
 from random_products import ExactProducts
 from test_matmul import GENERATED, check_generated, meta, small
 from warpweld._testing import overrides
@@ -58,12 +58,33 @@ def test_tokens_are_gathered_by_the_products_that_use_them(new, target, plan):
     assert all(kernel.scheduler == "matmul" or kernel.bytes_moved < x.nbytes for kernel in kernels)
 
 
+def check_plan_with(words, fn, *args):
+    with overrides(device="few"):
+        plans = warpweld.explain(fn, *args, options=GENERATED).kernels[-1].plans
+    check_generated(fn, *args, plan=next(rank for rank, plan in enumerate(plans) if words in plan))
+
+
 def test_a_cluster_takes_the_odd_last_rows_of_a_group_side_by_side(new):
     args = small(new, 700, 72), small(new, 3, 72, 520), new.of([300, 320, 700], I32)
-    with overrides(device="few"):
-        (kernel,) = warpweld.explain(torch._grouped_mm, *args, options=GENERATED).kernels
-    shared = [rank for rank, plan in enumerate(kernel.plans) if "multicast" in plan]
-    check_generated(torch._grouped_mm, *args, plan=shared[0])
+    check_plan_with("multicast", torch._grouped_mm, *args)
+
+
+def test_a_cluster_gathers_nothing_for_a_tile_below_the_last_row(new):
+    def fn(x, tokens, gradient, ends):
+        return torch._grouped_mm(x[tokens].t(), gradient, ends)
+
+    tokens, ends = new.integers(3, 5, 1024), new.of([520, 1024], I32)
+    check_plan_with("multicast", fn, small(new, 5, 384), tokens, small(new, 1024, 512), ends)
+
+
+@pytest.mark.parametrize("cuts_k", [False, thorough(True)])
+def test_a_deferred_epilogue_is_finished_where_a_group_has_few_rows(new, cuts_k):
+    def fn(x, tokens, other, ends):
+        return torch._grouped_mm(*((other.t(), x[tokens]) if cuts_k else (x[tokens], other.mT)), ends)
+
+    x, tokens = small(new, 50, 256 if cuts_k else 640), new.integers(0, 50, 2400)
+    other = small(new, 2400, 384) if cuts_k else small(new, 4, 256, 640)
+    check_plan_with("deferred", fn, x, tokens, other, new.of([1160, 1160, 1200, 2400], I32))
 
 
 @pytest.mark.parametrize(
@@ -118,8 +139,8 @@ def test_a_layer_of_experts_takes_any_number_of_tokens(new):
         assert all((got[name] - want[name]).norm() <= 0.02 * want[name].norm() for name in want)
 
 
-@pytest.mark.parametrize("dynamic", [False, thorough(True)])
-def test_scatters_by_the_order_of_a_sort_are_lookups(new, dynamic):
+@pytest.mark.parametrize(("places", "dynamic"), [(20, False), (200, False), thorough(20, True)])
+def test_scatters_by_the_order_of_a_sort_are_lookups(new, places, dynamic):
     def fn(x, keys, rows):
         order = keys.argsort(stable=True)
         picked = x[order // 3] * rows
@@ -127,7 +148,24 @@ def test_scatters_by_the_order_of_a_sort_are_lookups(new, dynamic):
         near_misses = x.index_add(0, order // 4, picked), x.index_add(0, order[: len(x)] // 3, x)
         return x.index_add(0, order // 3, picked), unsorted, *near_misses
 
-    check(fn, new.normal(20, 24), new.integers(0, 4, 60), new.normal(60, 24), backward=True, dynamic=dynamic)
+    args = new.normal(places, 24), new.integers(0, 4, 3 * places), new.normal(3 * places, 24)
+    check(fn, *args, backward=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, thorough(True)])
+def test_the_gradients_of_a_weighted_sum_of_unsorted_rows_share_their_loads(new, dynamic):
+    def fn(rows, keys, shares):
+        unsorted = torch.empty_like(rows).index_copy(0, keys.argsort(stable=True), rows)
+        return (unsorted.view(*shares.shape, -1) * shares[..., None]).sum(1)
+
+    args = new.normal(60, 64), new.integers(0, 4, 60), new.normal(20, 3)
+    check(fn, *args, backward=True, dynamic=dynamic)
+    (sums,) = [
+        each
+        for each in kernels_of(fn, *args, backward=True)
+        if each.backward and each.scheduler == "reduction"
+    ]
+    assert sums.source.count("checked<") == 1
 
 
 def test_groups_may_cut_the_columns_or_be_a_plain_batch(new):

@@ -4,9 +4,11 @@ That order is a permutation, so each place gets a known number of rows, and its 
 needed, and the sums repeat bit for bit. Only the joint graph shows this: a backward pass gets the order as any tensor.
 """
 
+import itertools
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
 from warpweld import compat
@@ -16,6 +18,7 @@ from warpweld.lowering.value import math_dtype
 
 _SORTS = (aten.sort.default, aten.sort.stable)
 _INVERSE = "warpweld_is_inverse"
+_LONGEST_SORTED_AGAIN = 512  # That takes one launch, where a scatter takes two.
 
 
 def _original(node: fx.Node) -> fx.Node:
@@ -62,6 +65,12 @@ def permutes_rows(node: fx.Node) -> bool:
 
 def _inverse(writer: NodeWriter, order: fx.Node) -> fx.Node:
     like = compat.value_of(order)
+    if compat.is_known(like.shape[0] <= _LONGEST_SORTED_AGAIN):
+        with writer.mode:
+            results = aten.sort.default(like)
+        return writer.giving(
+            results[1], operator.getitem, writer.giving(results, aten.sort.default, order), 1
+        )
     positions = writer.call(aten.arange.default, *writer.sizes(order), dtype=like.dtype, device=like.device)
     inverse = writer.call(
         aten.index_add.default, writer.call(aten.zeros_like.default, order), 0, order, positions
@@ -104,9 +113,43 @@ def _rewrite(scatter: fx.Node, order: fx.Node, count: int, inverses: dict[fx.Nod
     scatter.graph.erase_node(scatter)
 
 
+def _sum_in_sorted_order(total: fx.Node, orders: dict[fx.Node, fx.Node]) -> None:
+    """`(rows[inverse] * repeated).sum(-1)` is the gradient of the shares by which rows are weighed. That of the rows
+    themselves is needed in sorted order, so in that order one kernel makes both from the same loads."""
+    args: Any = total.args
+    product = args[0]
+    if product.target is not aten.mul.Tensor or len(product.all_input_nodes) != 2 or len(product.users) > 1:
+        return
+    shape = compat.shape_of(product)
+    if total.kwargs or args[1] not in ([-1], [len(shape) - 1]) or not compat.value_of(total).is_contiguous():
+        return
+    for repeated, viewed in itertools.permutations(product.all_input_nodes):
+        if repeated.target is not aten.expand.default or viewed.target is not aten.view.default:
+            continue
+        moved = viewed.all_input_nodes[0]
+        inverse = _index_of_rows(moved) if moved.target is aten.index_select.default else None
+        is_alike = compat.shape_of(repeated) == compat.shape_of(viewed) == shape
+        if inverse not in orders or not is_alike or compat.shape_of(moved)[1:] != shape[-1:]:
+            continue
+        writer, rows = NodeWriter(total), moved.all_input_nodes[0]
+        dense = writer.call(aten.clone.default, repeated, memory_format=torch.contiguous_format)
+        flat = writer.call(aten.view.default, dense, writer.sizes(rows))
+        picked = writer.call(aten.index_select.default, flat, 0, orders[inverse])
+        sums = writer.call(aten.sum.dim_IntList, writer.call(aten.mul.Tensor, picked, rows), [1])
+        unsorted = writer.call(aten.index_select.default, sums, 0, inverse)
+        sizes = writer.sizes(viewed)[:-1] + [1] * any(args[2:])
+        total.replace_all_uses_with(writer.call(aten.view.default, unsorted, sizes))
+        total.graph.erase_node(total)
+        total.graph.erase_node(product)
+        return
+
+
 def rewrite_scatters(graph: fx.Graph) -> None:
     inverses: dict[fx.Node, fx.Node] = {}
     for node in list(graph.nodes):
         is_scatter = node.target in (aten.index_put.default, aten.index_add.default, aten.index_copy.default)
         if is_scatter and (found := _as_order(_index_of_rows(node))):
             _rewrite(node, *found, inverses)
+    orders = {inverse: order for order, inverse in inverses.items()}
+    for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList) if orders else ():
+        _sum_in_sorted_order(total, orders)
