@@ -19,6 +19,7 @@ from harness import (
     kernels_of,
     name_of,
 )
+from warpweld.lowering import scatters
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32, F64, I8, I32, I64, BOOL], ids=name_of)
@@ -69,6 +70,18 @@ def test_the_last_of_colliding_assignments_wins(new):
     with counted():
         result = fast(new.of([-1, -1, -1]), new.of([0, 2] * 300, I64), new.of(list(range(600))))
     assert_same(result, new.of([598, -1, 599]))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_gradient_of_a_large_embedding_has_float32_sums_for_the_rows_in_use(new, monkeypatch, dynamic):
+    def fn(gradient, ids):
+        return torch.ops.aten.embedding_dense_backward(gradient, ids, 300, 2, False)
+
+    monkeypatch.setattr(scatters, "_FEWEST_SPARED", 0)
+    ids = new.integers(0, 12, 5, 8) * 2
+    gradient = new.integers(-4, 5, 5, 8, 24, dtype=BF16)
+    check(fn, gradient, ids, exact=True, dynamic=dynamic)
+    assert max(kernel.bytes_moved for kernel in kernels_of(fn, gradient, ids)) < 300 * 24 * 4
 
 
 def test_the_gradient_of_an_embedding_skips_its_padding(new):

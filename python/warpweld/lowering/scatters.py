@@ -31,6 +31,8 @@ from warpweld.lowering.value import (
     where,
 )
 
+_FEWEST_SPARED = 1 << 21  # To clear and read so many float32 sums takes as long as two more launches.
+
 
 def require_atomics(op: Operation) -> None:
     if op.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled():
@@ -298,6 +300,18 @@ def scatter(op: Operation, x: Value, dim: int, indices: Value, source: Operand) 
     return where(writer >= 0, corner(op, source, space).gather(base.shape, at), base).reshape(x.shape)
 
 
+def _sums_of_few_rows(op: Operation, indices: Value, rows: Value) -> Value:
+    """Only the rows that get any have float32 sums, each at the place of the last index that names it."""
+    graph, count = op.graph, indices.shape
+    require_atomics(op)
+    graph.require(_core.less(0, count[0]), "it has no indices")
+    owners = _last_writer(op.shape[:1], [indices], count, coordinates(count)[0], False, graph)
+    slots = advanced_index(2, [owners.gather(count, [indices])], rows.shape)
+    sums = combined_into(graph.value(0, op.dtype, rows.shape), Reducer.sum, slots, op.rounded(rows))
+    owners = owners.unsqueeze([1])
+    return where(owners >= 0, sums.gather(op.shape, [owners.at_least(0), coordinates(op.shape)[1]]), 0)
+
+
 @lowers(aten.embedding_dense_backward)
 def embedding_backward(
     op: Operation, grad: Value, indices: Value, rows: Size, padding_index: Size, scale_by_frequency: bool
@@ -306,4 +320,8 @@ def embedding_backward(
         raise Unsupported("it scales by frequency")
     if padding_index != -1:
         grad = where(indices.differs(padding_index).unsqueeze([indices.rank]), grad, 0)
+    hint, count = op.graph.hint, volume(indices.shape)
+    unused = (hint(rows) - 2 * hint(count)) * hint(op.shape[1])
+    if op.dtype.itemsize < 4 and unused > _FEWEST_SPARED and 0 not in grad.shape:
+        return _sums_of_few_rows(op, indices.reshape((count,)), grad.reshape((count, op.shape[1])))
     return _add(op, op.graph.value(0, op.dtype, op.shape), advanced_index(2, [indices], grad.shape), grad)
