@@ -52,6 +52,20 @@ __device__ __forceinline__ Pack<T, N> by_pairs(Pack<T, N> a, const Pack<T, N>& b
   return a;
 }
 
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> negated(Pack<T, N> a) {
+#pragma unroll
+  for (u32& word : a.words) word ^= sign_bits;
+  return a;
+}
+
+template <class T, int N>
+__device__ __forceinline__ Pack<T, N> choose_pack(bool holds, Pack<T, N> a, const Pack<T, N>& otherwise) {
+#pragma unroll
+  for (int k = 0; k < N / 2; ++k) a.words[k] = holds ? a.words[k] : otherwise.words[k];
+  return a;
+}
+
 // Of both halves, in one instruction.
 template <u32 Mask, u32 Flip>
 __device__ __forceinline__ u32 mask_and_flip(u32 halves) {

@@ -66,7 +66,15 @@ bool has_shifted_window(const Segment& segment, const Expr& anchor, int width, F
   return !is_aligned(shift - shift.constant_part(), width, facts);
 }
 
+// No load passes the check of an index, so a thread's lanes would make their lookups one after another.
+bool wants_thread_for_each_lookup(const Segment& segment, const Target& target) {
+  const auto differs_by_lane = [&](TermId id) { return segment[id].axes.contains(segment.all().last()); };
+  return std::ranges::any_of(segment.find<term::Checked>(), differs_by_lane) &&
+         !target.facts.is_large(segment.points(segment.all()), resident_threads(target.device));
+}
+
 int width_for(const Segment& segment, const Target& target) {
+  if (wants_thread_for_each_lookup(segment, target)) return 1;
   if (!segment.scatters())
     return width_for_windows(segment, vector_width(segment, target.facts), target.facts);
   const bool has_vectors = target.device.has_vector_atomics && segment.stores.size() == 1 &&
@@ -102,6 +110,7 @@ KernelSource lower(const Segment& segment, const Target& target, const Pointwise
       b.when(is_straight, [&] { evaluator.run(straight, work); }, [&] { evaluator.run(place, work); });
     });
   } else {
+    if (plan.steps > 1) evaluator.check_indices(work.all_roots(), place, step);
     evaluator.fetch(evaluator.fetchable(work.all_roots(), place), place, step);
     b.unroll(step, [&] { evaluator.run(place, work); });
   }

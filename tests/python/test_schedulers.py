@@ -354,3 +354,26 @@ def test_an_opaque_addition_follows_each_maximum_of_integers(new, dtype):
     """ptxas would fuse two maxima, and lose a minus."""
     (kernel,) = kernels_of(lambda x: (-x).amax(1), new.whole(64, 32, dtype=dtype))
     assert kernel.ptx.count("add.u32") >= kernel.ptx.count("max.s") > 0
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.thorough)], ids=name_of)
+def test_a_row_that_is_rounded_often_is_computed_in_pairs_with_eagers_bits(new, dtype):
+    def fn(x, weight, cos, sin):
+        scaled = weight * (x / x.abs().amax(-1, keepdim=True))
+        heads = scaled.unflatten(-1, (-1, 32))
+        low, high = heads.chunk(2, -1)
+        uneven = torch.cat((heads[..., 3:], -heads[..., :3]), -1)
+        return heads * cos + torch.cat((-high, low), -1) * sin - uneven * cos
+
+    x, weight = new.normal(9, 256, dtype=dtype), new.normal(256, dtype=dtype)
+    args = x, weight, new.normal(9, 1, 32, dtype=dtype), new.normal(9, 1, 32, dtype=dtype)
+    check(fn, *args, exact=True, launches=1)
+    assert "choose_pack" in kernels_of(fn, *args)[0].source
+
+
+def test_a_sum_of_rows_that_are_looked_up_checks_their_indices_before_it_loads_any(new):
+    def fn(table, ids):
+        return table[ids].sum(1)
+
+    (kernel, *_) = check_every_plan(fn, new.normal(50, 64), new.integers(-50, 50, 300, 11))
+    assert kernel.source.rindex("checked<") < kernel.source.index("load<")

@@ -1,5 +1,6 @@
 #include "schedule/emit/accumulator.h"
 
+#include "schedule/emit/pairs.h"
 #include "schedule/emit/states.h"
 
 namespace warpweld {
@@ -49,6 +50,7 @@ Evaluator::Work Accumulator::gather(const std::vector<Operands>& operands,
                                     const Evaluator::Work& also) {
   Evaluator::Work work{sweep_.stores, Sweep{sweep_.reductions}.roots(emitter_.segment)};
   work.roots.insert(work.roots.end(), also.roots.begin(), also.roots.end());
+  work.uses_pairs = rounds_often(emitter_.segment);
   work.visit = [=, this](Evaluator& lane, const Place& place) {
     for (std::size_t k = 0; k < operands.size(); ++k) {
       const TermId id = sweep_.reductions[k];

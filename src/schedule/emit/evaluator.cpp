@@ -146,6 +146,26 @@ void Evaluator::hoist(const std::vector<TermId>& roots, const Place& place, Axes
   values_.merge(lanes);
 }
 
+void Evaluator::check_indices(const std::vector<TermId>& roots, const Place& place, const Expr& step) {
+  const Place whole{place.coordinates, 0, place.exists};
+  const auto for_all_steps = [&](TermId id, const Type& type) {
+    const Value element = b().array("indices", type, {count_of(step)})[b().integer(step)];
+    b().unroll(step, [&] {
+      Evaluator inner = *this;
+      for (const TermId needed : missing({id})) inner.emit(needed, whole);
+      b().assign(element, inner[id]);
+    });
+    bind(id, element);
+  };
+  for (const TermId id : missing(roots)) {
+    const Term& term = segment()[id];
+    if (term.as<term::Checked>() == nullptr || term.axes.meets(place.lane_axes())) continue;
+    const TermId index = term.operands.front();
+    if (!knows(index)) for_all_steps(index, type_of(computed_as(segment()[index].dtype)));
+    for_all_steps(id, b().index_type());
+  }
+}
+
 // Names the place's divisions and its mask.
 Place Evaluator::enter(const Place& place) {
   for (const Expr& coordinate : place.coordinates) {

@@ -27,6 +27,7 @@ class Evaluator {
     packs_.erase(id);
   }
   void bind_pack(TermId id, const Value& pack, const Expr& lane);
+  void bind_like(const Evaluator& other, TermId id);
   bool knows(TermId id) const { return values_.contains(id); }
   const Value& operator[](TermId id) const { return values_.at(id); }
   Expr at(const Place& place, const Expr& e);
@@ -36,6 +37,10 @@ class Evaluator {
 
   // Computes now what the roots need that does not depend on the `varying` axes.
   void hoist(const std::vector<TermId>& roots, const Place& place, Axes varying);
+
+  // Loads and checks, for all values of the counter `step`, the indices that all lanes share. No load passes
+  // a check, so the steps' lookups would otherwise wait for each other.
+  void check_indices(const std::vector<TermId>& roots, const Place& place, const Expr& step);
 
   // The loads behind the roots that can be issued ahead as vectors, and are large enough to be worth it.
   std::vector<TermId> fetchable(const std::vector<TermId>& roots, const Place& place);
@@ -102,6 +107,7 @@ class Evaluator {
   std::optional<Expr> bits_of_index(const Term& term, ScalarOp op, const Place& place);
   void compute_pairs(const std::vector<TermId>& roots, const Place& place);
   Value pack_of(TermId id, DType dtype, const Place& place);
+  std::optional<Value> pack_of_choice(const Term& term, DType dtype, const Place& place);
   TermId before_rounding(TermId id, DType dtype) const;  // A store or a pack rounds by itself.
   Value index_value(const Term& term, const Expr& value);
   void store_element(const Store& store, const Location& location, const Value& value);

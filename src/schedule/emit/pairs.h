@@ -16,4 +16,8 @@ std::optional<DeviceName> pair_function(ScalarOp op);
 // Whether the term rounds a sum, a difference or a product of two values that its dtype holds exactly.
 bool is_computed_by_pairs(const Segment& segment, TermId id);
 
+// Whether so many terms do that even a kernel that streams through memory would wait for their instructions.
+// With lookups, which leave fewer loads in flight, one is enough.
+bool rounds_often(const Segment& segment);
+
 }  // namespace warpweld

@@ -127,12 +127,8 @@ class TeamKernel {
     start_kept_copies();
     stream(accumulator);
 
-    held_.emplace(Held{step, vector_at(plan_.kept + step, true)});
-    Evaluator holder = evaluator_;
-    if (plan_.held > 0) held_->packs = holder.fetch(loads_, held_->place, step);
-    for (const TermId load : loads_) {
-      if (plan_.held > 0) held_->elements.emplace(load, holder[load]);
-    }
+    held_.emplace(Held{step, vector_at(plan_.kept + step, true), evaluator_});
+    if (plan_.held > 0) held_->packs = held_->holder.fetch(loads_, held_->place, step);
     if (plan_.kept > 0) {
       b_.evaluate(b_.function(cuh::vector_commit)({}));
       b_.evaluate(b_.function(cuh::vector_wait)({}));
@@ -156,7 +152,7 @@ class TeamKernel {
   void visit_held(Accumulator& accumulator) {
     if (plan_.held == 0) return;
     Evaluator holder = evaluator_;
-    for (const auto& [load, element] : held_->elements) holder.bind(load, element);
+    for (const TermId load : loads_) holder.bind_like(held_->holder, load);
     run(accumulator, holder, held_->place, held_->step);
   }
 
@@ -201,8 +197,9 @@ class TeamKernel {
       const Expr first = index_ % 2 == 0 ? turn : b_.define("turn_back", turns - 1 - turn);
       const Place place = vector_at(on_chip + first * plan_.stream + step);
       Evaluator inner = evaluator_;
-      inner.fetch(inner.fetchable(sweeps_.list[index_].roots(segment()), place), place, step,
-                  index_ + 1 < sweeps_.list.size());
+      const std::vector<TermId> roots = sweeps_.list[index_].roots(segment());
+      if (plan_.stream > 1) inner.check_indices(roots, place, step);
+      inner.fetch(inner.fetchable(roots, place), place, step, index_ + 1 < sweeps_.list.size());
       run(accumulator, inner, place, step);
     });
   }
@@ -239,8 +236,8 @@ class TeamKernel {
   struct Held {
     Expr step;
     Place place;
-    std::vector<Value> packs;  // By load.
-    std::map<TermId, Value> elements;
+    Evaluator holder;
+    std::vector<Value> packs = {};  // By load.
   };
 
   const Sweeps& sweeps_;

@@ -194,7 +194,7 @@ Value Evaluator::unstash(TermId id, const Place& place, const Expr& step, const 
     b().assign(array[b().integer(step)], b().function(cuh::load, width, "From::Plain")(
                                              {store, b().integer(position * width), mask_of(place)}));
   });
-  bind(id, array[b().integer(step)][b().integer(place.lane)]);
+  bind_pack(id, array[b().integer(step)], place.lane);
   return array;
 }
 
