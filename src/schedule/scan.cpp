@@ -14,6 +14,7 @@ namespace {
 constexpr std::string_view name = "scan";
 constexpr int most_item_bytes = 32;  // Of scans that share a kernel.
 constexpr int most_custom_bytes = 128;
+constexpr int most_cheap_lines = 8;  // Of threads down a column, whose totals a combiner merges.
 
 // A combiner of the user's need not commute, and may have many values.
 bool has_combiner(const Segment& segment) {
@@ -50,14 +51,14 @@ std::optional<Refusal> object_to(const Segment& segment, const std::vector<TermI
 
 class ScanPlanner {
  public:
-  ScanPlanner(const Segment& segment, const Geometry& geometry, const Target& target)
+  ScanPlanner(const Segment& segment, const Geometry& geometry, const Target& target, int most_lanes)
       : geometry_(geometry),
         device_(target.device),
         is_rows_(geometry.direction == Direction::Rows),
         full_width_(vector_width(segment, target.facts)),
         commutes_(!has_combiner(segment)),
         aligned_width_(is_rows_ ? full_width_ : column_width(segment, geometry, target.facts)),
-        base_{narrowed(aligned_width_, segment, geometry.direction)},
+        base_{std::min(narrowed(aligned_width_, segment, geometry.direction), most_lanes)},
         step_bytes_(state_bytes(segment, segment.find<term::Combine>()) * base_.width),
         loaded_bytes_(std::max(major_load_bytes(segment), 1) * base_.width),
         filling_threads_(std::int64_t{device_.multiprocessors} * 1024) {
@@ -76,6 +77,11 @@ class ScanPlanner {
       for (const Budget budget : {Budget{128, 512}, {128, 256}, {64, 1024}, {16, 256}}) add_columns(budget);
     }
     return std::move(plans_);
+  }
+
+  ScanPlan plan_for_narrow_columns() && {
+    add_columns({128, 256});
+    return plans_.front();
   }
 
  private:
@@ -157,6 +163,19 @@ class ScanPlanner {
   std::vector<ScanPlan> plans_;
 };
 
+// Down columns, a thread merges the total of every line for each of its lanes, which a combiner makes costly.
+// With a quarter of the lanes it has more steps, and fewer lines fill the GPU.
+std::vector<ScanPlan> list_plans(const Segment& segment, const Geometry& geometry, const Target& target) {
+  const int lanes = vector_width(segment, target.facts);
+  std::vector<ScanPlan> plans = ScanPlanner(segment, geometry, target, lanes).plans();
+  if (geometry.direction == Direction::Rows || !has_combiner(segment)) return plans;
+  const ScanPlan narrow =
+      ScanPlanner(segment, geometry, target, std::max(lanes / 4, 1)).plan_for_narrow_columns();
+  const Team& wide = plans.front().team;
+  if (wide.down > most_cheap_lines && narrow.team.down < wide.down) plans.insert(plans.begin(), narrow);
+  return plans;
+}
+
 }  // namespace
 
 Verdict schedule_scan(const SharedSegment& segment, const Target& target) {
@@ -167,7 +186,7 @@ Verdict schedule_scan(const SharedSegment& segment, const Target& target) {
   const Geometry geometry = geometry_of(*segment, direction, along, {}, target.facts);
 
   std::vector<Plan> plans;
-  for (const ScanPlan& plan : ScanPlanner(*segment, geometry, target).plans()) {
+  for (const ScanPlan& plan : list_plans(*segment, geometry, target)) {
     const std::string_view sharing = plan.sharing == Sharing::Turns ? " in cooperative turns" : "";
     plans.push_back({name, concat(describe(plan.team, direction), sharing, ", tiles of ", plan.steps),
                      [=](std::vector<Buffer>& buffers) {

@@ -26,6 +26,13 @@ def test_a_recurrence_fuses_with_its_neighbours_and_its_gradient_is_one_more_ker
     check_scan(gated, [args], backward=True, launches=2, tolerance=1e-4)
 
 
+def test_long_columns_get_one_lane_for_each_thread(new):
+    args = new.normal(1, 333, 64), new.normal(1, 333, 64)
+    (kernel,) = kernels_of(lambda *args: gated(scan, *args), *args)
+    assert "1 lanes" in kernel.plan
+    check_scan(gated, [args], tolerance=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(20011,), pytest.param((9001, 3), marks=thorough)])
 def test_blocks_that_share_a_scan_keep_its_order(new, shape):
     xs = shears(new, shape, None)
