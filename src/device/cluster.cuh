@@ -29,4 +29,12 @@ __device__ __forceinline__ void barrier_arrive_in_block(Barrier barrier, u32 blo
                : "memory");
 }
 
+// It counts among the bytes that the block's barrier expects.
+__device__ __forceinline__ void store_in_block(SharedAddress place, u32 word, Barrier barrier, u32 block) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                   in_block(place, block)),
+               "r"(word), "r"(in_block(barrier.address, block))
+               : "memory");
+}
+
 }  // namespace ww

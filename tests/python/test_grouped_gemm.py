@@ -69,6 +69,13 @@ def test_a_cluster_takes_the_odd_last_rows_of_a_group_side_by_side(new):
     check_plan_with("multicast", torch._grouped_mm, *args)
 
 
+def test_many_short_tiles_are_each_dealt_once(new):
+    ends = (torch.arange(1, 81, device=new.device) * 8).int()
+    args = small(new, 640, 128), small(new, 640, 64), ends
+    (kernel,) = check_generated(lambda g, x, ends: torch._grouped_mm(g.t(), x, ends), *args)
+    assert ".deals = true" in kernel.source
+
+
 def test_a_cluster_gathers_nothing_for_a_tile_below_the_last_row(new):
     def fn(x, tokens, gradient, ends):
         return torch._grouped_mm(x[tokens].t(), gradient, ends)

@@ -26,6 +26,7 @@ struct Config {
   int cluster;        // Blocks, one tile above the other, that each load a part of the right operand for all.
   int staging_bytes;  // Of each warp, for a piece of the epilogue.
   bool unrolls;       // The loop over those pieces.
+  bool deals;         // Tiles come from a Dealer.
 
   __device__ constexpr int groups_on_tile() const {
     return schedule == Schedule::Cooperative || schedule == Schedule::Deferred ? 2 : 1;
@@ -110,6 +111,7 @@ template <Cut Where, class End = Nothing, class RowAt = Nothing>
 struct Groups {
   static constexpr Cut cut = Where;
   int count;
+  int* dealt;  // Counts from zero for a Dealer, if there is one.
   End end_of;
   RowAt row_at;  // Of the gathered operand.
 
@@ -123,8 +125,9 @@ struct Groups {
 using Ungrouped = Groups<Cut::Nowhere>;
 
 template <Cut Where, class End, class RowAt = Nothing>
-__device__ __forceinline__ Groups<Where, End, RowAt> groups(int count, End end_of, RowAt row_at = {}) {
-  return {count, end_of, row_at};
+__device__ __forceinline__ Groups<Where, End, RowAt> groups(int count, int* dealt, End end_of,
+                                                            RowAt row_at = {}) {
+  return {count, dealt, end_of, row_at};
 }
 
 struct Extents {
@@ -209,20 +212,25 @@ struct Problem {
   }
 
   // Visits this block's tiles. `unit` is left at its first of the next problem, which goes on in the same
-  // wave.
+  // wave. The clusters take the units in turn, unless `next()` says how far on this one's next is.
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(u32& unit, Visit visit) const {
+    for_each_tile(unit, [] { return gridDim.x / C.cluster; }, visit);
+  }
+
+  template <class Next, class Visit>
+  __device__ __forceinline__ void for_each_tile(u32& unit, Next next, Visit visit) const {
     if constexpr (cut == Cut::Rows) {
 #pragma unroll 1
       for (int group = 0, begin = 0; group <= groups.count; ++group) {
         const int end = groups.end(group, begin, extents.rows);
-        walk_group(unit, ceil_div(end - begin, C.rows), [&](const Tile& tile) {
+        walk_group(unit, next, ceil_div(end - begin, C.rows), [&](const Tile& tile) {
           visit(Tile{group, 0, tile.row, tile.column, begin, end, tile.is_alone});
         });
         begin = end;
       }
     } else {
-      walk(unit, extents.rows, [&](Tile tile) {
+      walk(unit, next, extents.rows, [&](Tile tile) {
         if constexpr (cut == Cut::Depth) {
           tile.begin = groups.end(tile.batch - 1, 0, first.depth);
           tile.end = groups.end(tile.batch, tile.begin, first.depth);
@@ -245,19 +253,18 @@ struct Problem {
             int(in_band / height)};
   }
 
-  // The clusters take the units in turn.
-  template <class Visit>
-  __device__ __forceinline__ void walk(u32& unit, int rows, Visit visit) const {
+  template <class Next, class Visit>
+  __device__ __forceinline__ void walk(u32& unit, Next next, int rows, Visit visit) const {
     const u32 down = ceil_div(rows, C.rows * C.cluster),
               units = extents.batches * extents.splits * down * across();
 #pragma unroll 1
-    for (; unit < units; unit += gridDim.x / C.cluster) visit(tile(unit, down));
+    for (; unit < units; unit += next()) visit(tile(unit, down));
     unit -= units;
   }
 
   // The same, but a cluster takes an odd last row of tiles side by side, or each group would idle a block.
-  template <class Visit>
-  __device__ __forceinline__ void walk_group(u32& unit, u32 tiles_down, Visit visit) const {
+  template <class Next, class Visit>
+  __device__ __forceinline__ void walk_group(u32& unit, Next next, u32 tiles_down, Visit visit) const {
     const u32 down = tiles_down / C.cluster, stacked = down * across();
     const u32 units = stacked + tiles_down % C.cluster * ceil_div(across(), C.cluster);
     const auto in_last_row = [&] {
@@ -267,7 +274,7 @@ struct Problem {
                   .is_alone = true};
     };
 #pragma unroll 1
-    for (; unit < units; unit += gridDim.x / C.cluster)
+    for (; unit < units; unit += next())
       visit(C.cluster == 1 || unit < stacked ? tile(unit, down) : in_last_row());
     unit -= units;
   }

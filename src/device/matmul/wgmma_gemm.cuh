@@ -3,6 +3,7 @@
 // multiply. If an operand is gathered, two more warps copy it, and a third relays their arrivals.
 #pragma once
 
+#include "matmul/dealer.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/gather.cuh"
 #include "matmul/promotion.cuh"
@@ -35,9 +36,10 @@ class WgmmaGemm {
   static constexpr bool takes_turns = C.schedule == Schedule::PingPong,
                         defers = C.schedule == Schedule::Deferred;
   static constexpr int staging_start = Stages::bytes, barriers_start = staging_start + 8 * C.staging_bytes;
+  static constexpr int dealer_start = barriers_start + Stages::barrier_bytes + 16 + 8 * C.stages;
 
  public:
-  static constexpr int shared_bytes = barriers_start + Stages::barrier_bytes + 16 + 8 * C.stages;
+  static constexpr int shared_bytes = dealer_start + (C.deals ? Dealer<C.cluster>::bytes : 0);
 
   template <class... Problems>
   __device__ __forceinline__ static void run(const Problems&... problems) {
@@ -59,7 +61,10 @@ class WgmmaGemm {
 
  private:
   __device__ __forceinline__ explicit WgmmaGemm(SharedAddress memory, bool gathers)
-      : ring_(memory, memory + barriers_start), turns_(memory + barriers_start + Stages::barrier_bytes) {
+      : ring_(memory, memory + barriers_start),
+        turns_(memory + barriers_start + Stages::barrier_bytes),
+        dealer_(memory + dealer_start) {
+    if (C.deals && threadIdx.x == 0) dealer_.initialise();
     if (takes_turns && threadIdx.x == 0) barrier_init(turn_of(0), 4), barrier_init(turn_of(1), 4);
     if (gathers && threadIdx.x == 0) {
 #pragma unroll
@@ -71,9 +76,17 @@ class WgmmaGemm {
   __device__ __forceinline__ Barrier turn_of(int group) const { return Barrier(turns_ + 8 * group); }
   __device__ __forceinline__ Barrier landed(int stage) const { return Barrier(turns_ + 16 + 8 * stage); }
 
+  template <class Problem, class Visit>
+  __device__ __forceinline__ void for_each_tile(const Problem& problem, Visit visit) {
+    if constexpr (C.deals)
+      problem.for_each_tile(unit_, [&] { return dealer_.next(); }, visit);
+    else
+      problem.for_each_tile(unit_, visit);
+  }
+
   template <class Problem>
   __device__ __forceinline__ void gather(const Problem& problem) {
-    problem.for_each_tile(unit_, [&](const Tile& tile) {
+    for_each_tile(problem, [&](const Tile& tile) {
       Gather<C, Problem> rows(problem, tile);
       const int steps = problem.steps(problem.first, tile).count;
 #pragma unroll 1
@@ -87,7 +100,7 @@ class WgmmaGemm {
 
   template <class Problem>
   __device__ __forceinline__ void relay(const Problem& problem) {
-    problem.for_each_tile(unit_, [&](const Tile& tile) {
+    for_each_tile(problem, [&](const Tile& tile) {
 #pragma unroll 1
       for (int left = problem.steps(problem.first, tile).count; left > 0; --left)
         ring_.relay(landed(ring_.stage()));
@@ -96,7 +109,7 @@ class WgmmaGemm {
 
   template <class Problem>
   __device__ __forceinline__ void produce(const Problem& problem) {
-    problem.for_each_tile(unit_, [&](const Tile& tile) {
+    for_each_tile(problem, [&](const Tile& tile) {
       load(problem, problem.first, tile);
       if constexpr (Problem::has_second_pass) load(problem, problem.second, tile);
     });
@@ -109,6 +122,8 @@ class WgmmaGemm {
     const Steps steps = problem.steps(pass, tile);
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
+      const bool draws = C.deals && step == steps.first + max(steps.count - 2, 0);
+      [[maybe_unused]] const u32 drawn = draws ? dealer_.draw(problem.groups.dealt) : 0;
       ring_.fill((loads_left * C.rows + loads_right * C.columns) * 128, [&](SharedAddress stage,
                                                                             Barrier full) {
         const int k = problem.first_k(pass, tile, step);
@@ -126,6 +141,7 @@ class WgmmaGemm {
           if (tile.is_alone) load_share(1 - rank, 1 << rank);
         }
       });
+      if (draws) dealer_.post(drawn);
     }
   }
 
@@ -226,7 +242,7 @@ class WgmmaGemm {
       if (takes_turns && elected()) barrier_arrive(turn_of(1 - group));
     };
 
-    problem.for_each_tile(unit_, [&](const Tile& tile) {
+    for_each_tile(problem, [&](const Tile& tile) {
       if (takes_turns && !await_turn(problem, tile, group)) return;
       if constexpr (Problem::cut != Cut::Nowhere && !takes_turns) {
         // A group may leave this warpgroup no rows, or too few steps for the pieces that it owes.
@@ -361,6 +377,7 @@ class WgmmaGemm {
 
   Stages ring_;
   const SharedAddress turns_;
+  Dealer<C.cluster> dealer_;
   u32 unit_ = blockIdx.x / C.cluster;
   u32 tiles_seen_ = 0;
 };

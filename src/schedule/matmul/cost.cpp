@@ -22,6 +22,8 @@ constexpr double narrow_stores = 1.5;        // That of pieces that fill half of
 constexpr double multicast_loads = 0.65;     // That of an operand that two blocks share.
 constexpr double lone_slab_products = 1.12;  // That of products while only one accumulator is in flight.
 
+constexpr double fewest_gathered = 16;  // To skip the rest of a tile's rows costs as much as to load these.
+
 constexpr double many_waves = 6;  // Of tiles. From here on, the start and the end of a kernel matter little.
 
 constexpr std::int64_t largest_class = 1 << 16;  // Larger dynamic sizes need no variants of their own.
@@ -92,8 +94,9 @@ double step_cycles(const Work& work, const Pass& pass, const Tiling& tiling, Fac
   const double read = tiling.rows / 64.0 * (64 + tiling.columns) * Work::step_bytes;
   const term::Matmul& product = work.leader(pass);
   const bool skips_absent = tiling.rows == 64 && work.has_groups_of_rows() && work.gather() != nullptr;
-  const double rows =
-      skips_absent ? std::min(sizes_of(work.geometry, product, facts).rows, 64.0) : tiling.rows;
+  const double rows = skips_absent
+                          ? std::clamp(sizes_of(work.geometry, product, facts).rows, fewest_gathered, 64.0)
+                          : tiling.rows;
   const double loaded = rows * load_cost(product, product.left, work.geometry.rows, facts) +
                         tiling.columns * load_cost(product, product.right, work.geometry.columns, facts) *
                             (tiling.cluster > 1 ? multicast_loads : 1);

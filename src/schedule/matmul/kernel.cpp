@@ -25,7 +25,7 @@ std::string config_of(const Tiling& tiling, bool unrolls) {
   return concat("{.schedule = gemm::Schedule::", schedules[static_cast<int>(tiling.skeleton)],
                 ", .rows = ", tiling.rows, ", .columns = ", tiling.columns, ", .stages = ", tiling.stages,
                 ", .cluster = ", tiling.cluster, ", .staging_bytes = ", tiling.staging_bytes,
-                ", .unrolls = ", spelling(unrolls), "}");
+                ", .unrolls = ", spelling(unrolls), ", .deals = ", spelling(tiling.deals), "}");
 }
 
 Expr start_of(const term::Factor& factor) { return at_start_of(axes_in(factor.offset), factor.offset); }
@@ -93,7 +93,11 @@ class ProblemWriter {
         return emitter_.pointer(list.buffer)[b_.integer(start_of(list) + as_index(word("i")) * list.stride)];
       });
     };
-    std::vector<Value> arguments = {count(groups.count), reader("end_of", groups.ends)};
+    const Value dealt = tiling_.deals
+                            ? emitter_.workspace_pointer(
+                                  "dealt", emitter_.workspace(Buffer::Kind::Zeroed, DType::Int32, 1), true)
+                            : word("nullptr");
+    std::vector<Value> arguments = {count(groups.count), dealt, reader("end_of", groups.ends)};
     if (groups.gather) arguments.push_back(reader("row_at", groups.gather->rows));
     return b_.function(make_groups, groups.cuts_depth ? "gemm::Cut::Depth" : "gemm::Cut::Rows")(arguments);
   }

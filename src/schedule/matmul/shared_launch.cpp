@@ -31,8 +31,10 @@ std::vector<std::vector<Problem>> list_launches(const std::vector<Work>& works, 
   for (std::vector<Problem>& problems : launches) {
     const Tiling largest =
         std::ranges::max(problems, {}, [](const Problem& each) { return each.tiling.staging_bytes; }).tiling;
-    for (Problem& each : problems)
+    for (Problem& each : problems) {
       each.tiling.stages = largest.stages, each.tiling.staging_bytes = largest.staging_bytes;
+      each.tiling.deals = false;  // A dealer counts the units of one problem.
+    }
   }
   return launches;
 }

@@ -17,6 +17,7 @@ constexpr int most_sum_registers = 192;    // Of the 240 that a consumer has.
 constexpr int most_deferred_operands = 2;  // The rest of the registers hold no more.
 constexpr int most_gathered_rows = 128;    // Their numbers must fit the producers' registers.
 constexpr int fewest_steps_in_split = 8;
+constexpr int dealer_bytes = 256;
 constexpr int panel_columns = 64;  // Of an operand that is not K-major.
 
 // clang-format off
@@ -144,7 +145,8 @@ int useful_splits(const Work& work, const Tiling& tiling, const Target& target) 
 }  // namespace
 
 int Tiling::shared_bytes() const {
-  return stages * stage_bytes() + (uses_wgmma() ? 8 * staging_bytes + 24 * stages + 16 : 0);
+  return stages * stage_bytes() + (uses_wgmma() ? 8 * staging_bytes + 24 * stages + 16 : 0) +
+         (deals ? dealer_bytes : 0);
 }
 
 Expr count_units(const Work& work, const Tiling& tiling) {
@@ -169,6 +171,8 @@ std::vector<Tiling> list_tilings(const Work& work, const Target& target) {
     return is_possible;
   };
   for (Tiling tiling : shapes) {
+    // Short tiles wait for memory, and those that are left get all of its speed.
+    tiling.deals = tiling.uses_wgmma() && work.groups() && tiling.rows > 64;
     for (const int cluster : {1, 2}) {
       tiling.cluster = cluster, tiling.splits = 1;
       if (consider(tiling) && (tiling.splits = useful_splits(work, tiling, target)) > 1) consider(tiling);

@@ -18,6 +18,7 @@ struct Tiling {
   int stages = 0;
   int piece_columns = 0;
   int staging_bytes = 0;
+  bool deals = false;  // A cluster draws its next tiles from a counter.
 
   bool uses_wgmma() const { return skeleton != Skeleton::Multistage; }
   bool shares_tile() const { return skeleton == Skeleton::Cooperative || skeleton == Skeleton::Deferred; }
