@@ -26,6 +26,16 @@ bool is_costly(const Segment& segment) {
   return cost >= 8;
 }
 
+bool looks_up_elements(const Segment& segment) {
+  return std::ranges::any_of(segment.find<term::Checked>(),
+                             [&](TermId id) { return segment[id].axes.contains(segment.all().last()); });
+}
+
+// Each of its vectors then waits for memory twice.
+bool looks_up_rows(const Segment& segment) {
+  return !segment.find<term::Checked>().empty() && !looks_up_elements(segment);
+}
+
 // Windows with a stride, as in pooling, are cheap where their lanes share aligned vectors. Where they cannot,
 // each load of a warp spreads over as many more cache lines as a thread has lanes.
 int width_for_windows(const Segment& segment, int width, Facts& facts) {
@@ -68,8 +78,7 @@ bool has_shifted_window(const Segment& segment, const Expr& anchor, int width, F
 
 // No load passes the check of an index, so a thread's lanes would make their lookups one after another.
 bool wants_thread_for_each_lookup(const Segment& segment, const Target& target) {
-  const auto differs_by_lane = [&](TermId id) { return segment[id].axes.contains(segment.all().last()); };
-  return std::ranges::any_of(segment.find<term::Checked>(), differs_by_lane) &&
+  return looks_up_elements(segment) &&
          !target.facts.is_large(segment.points(segment.all()), resident_threads(target.device));
 }
 
@@ -133,8 +142,9 @@ Verdict schedule_pointwise(const SharedSegment& segment, const Target& target) {
   const bool is_large =
       target.facts.is_large(segment->points(segment->all()), 4 * resident_threads(target.device) * width);
   const int loaded = std::max(major_load_bytes(*segment), 2) * width;
+  const bool waits_long = is_costly(*segment) || (width > 1 && looks_up_rows(*segment));
   const int steps =
-      is_large ? clamped(power_of_two_below((is_costly(*segment) ? 2 : 1) * vector_bytes / loaded), 1, 8) : 1;
+      is_large ? clamped(power_of_two_below((waits_long ? 2 : 1) * vector_bytes / loaded), 1, 8) : 1;
 
   std::vector<PointwisePlan> choices = {
       {is_large ? 256 : 128, width, steps}, {256, width, 2 * steps}, {256, width, 1}};
