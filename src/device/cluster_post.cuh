@@ -14,6 +14,20 @@ __device__ __forceinline__ void open_cluster(u64* barriers, int exchanges) {
   publish_barriers();
 }
 
+// Stores at the same place in that block's shared memory, and counts the bytes on its barrier.
+template <class State>
+__device__ __forceinline__ void send_to_block(const State& state, State* place, u64* barrier, u32 block) {
+  const auto bits = copy_bits<Words<State>>(state);
+  const u32 target = in_block(place, block), signal = in_block(barrier, block);
+#pragma unroll
+  for (int k = 0; k < bits.count; ++k) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                     target + 4 * k),
+                 "r"(bits.words[k]), "r"(signal)
+                 : "memory");
+  }
+}
+
 template <class State, int Slots, int Blocks>
 struct ClusterPost {
   static constexpr int blocks = Blocks;
@@ -22,18 +36,8 @@ struct ClusterPost {
 
   template <int Sharers>
   __device__ __forceinline__ void put(const State& state, int slot, int part) const {
-    const auto bits = copy_bits<Words<State>>(state);
-    const SharedAddress place = inbox + blockIdx.x % Blocks * Slots + slot;
-    for (int block = part; block < Blocks; block += Sharers) {
-      const u32 target = in_block(place, block), signal = in_block(barrier, block);
-#pragma unroll
-      for (int k = 0; k < bits.count; ++k) {
-        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
-                         target + 4 * k),
-                     "r"(bits.words[k]), "r"(signal)
-                     : "memory");
-      }
-    }
+    for (int block = part; block < Blocks; block += Sharers)
+      send_to_block(state, inbox + blockIdx.x % Blocks * Slots + slot, barrier, block);
   }
 
   __device__ __forceinline__ bool wait() const {

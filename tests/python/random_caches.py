@@ -101,7 +101,7 @@ class Case:
             (new.normal(batch, 1, queries, keys) > -1) & (torch.arange(keys, device=device) < ends),
         )
         self.target = choice([None, "few", "few", "sm_86"]) if device == "cpu" else None
-        self.plan = choice([0, 0, 1, 2])
+        self.plan = choice([0, 0, 1, 2, 3])
 
     def __str__(self):
         shapes = [(each.dtype, *each.shape) for each in self.args[:2]]

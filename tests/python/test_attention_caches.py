@@ -51,6 +51,12 @@ def check_reads(fn, args, spoilt=None, *, uses, launches=True, compiled=None):
     return got
 
 
+def plan_with(teams, fn, args, target=None):
+    with overrides(device=target):
+        plans = warpweld.explain(fn, *args).kernels[-1].plans
+    return next(i for i, plan in enumerate(plans) if ("teams" in plan) == teams)
+
+
 def cache(new, batch, keys, size=32, *, heads=4, key_heads=2, queries=1, dtype=F16):
     shapes = (heads, queries), (key_heads, keys), (key_heads, keys)
     return [new.normal(batch, *shape, size, dtype=dtype) for shape in shapes]
@@ -74,13 +80,16 @@ def page_pool(new, lengths, page, per_sequence, size=32, dtype=F16, stored=None)
     return (q, *pool, pages, lengths), (q, *spoilt, pages.masked_fill(~is_listed, 1 << 40), lengths)
 
 
+@pytest.mark.parametrize("in_teams", [True, False], ids=["teams", "shares"])
 @pytest.mark.parametrize("target", [slow(None), slow("sm_86"), "few"])
-def test_each_sequence_is_read_up_to_its_length(new, target):
+def test_each_sequence_is_read_up_to_its_length(new, target, in_teams):
     q, k, v = cache(new, 6, 520)
     lengths = new.of([300, 0, 1, 520, 17, 16], I32)
-    with overrides(device=target):
+    with overrides(device=target, plan=plan_with(in_teams, by_length, (q, k, v, lengths), target)):
         spoilt = with_nan(q, k, v, below(lengths, k), lengths)
-        got = check_reads(by_length, (q, k, v, lengths), spoilt, uses=["decoding", "key ranges"], launches=3)
+        got = check_reads(
+            by_length, (q, k, v, lengths), spoilt, uses=["decoding", "key ranges"], launches=3 - in_teams
+        )
     assert not got[1].any()
 
 
@@ -117,9 +126,13 @@ def test_many_queries_skip_the_tiles_that_they_do_not_see(new, target):
     ],
     ids=name_of,
 )
-def test_pages_are_read_where_they_lie(new, page, size, dtype, stored):
+@pytest.mark.parametrize("in_teams", [True, False], ids=["teams", "shares"])
+def test_pages_are_read_where_they_lie(new, page, size, dtype, stored, in_teams):
     args, spoilt = page_pool(new, [75, 0, 160, 3], page, 160 // page, size, dtype, stored)
-    check_reads(paged, args, spoilt, uses=["gathered cache", "8-bit" if stored else ""], launches=3)
+    with overrides(plan=plan_with(in_teams, paged, args)):
+        check_reads(
+            paged, args, spoilt, uses=["gathered cache", "8-bit" if stored else ""], launches=3 - in_teams
+        )
 
 
 def test_a_page_out_of_range_is_an_error_and_a_negative_one_counts_from_the_end(new):
@@ -181,7 +194,7 @@ def test_layers_share_the_ranges_of_their_mask(new):
 
     q, k, v = (x.to("meta") for x in cache(new, 2, 512))
     kernels = warpweld.explain(fn, q, k, v, torch.empty(2, dtype=I64, device="meta")).kernels
-    assert [kernel.scheduler for kernel in kernels] == ["reduction", *["attention"] * 4]
+    assert [kernel.scheduler for kernel in kernels] == ["reduction", "attention", "attention"]
 
 
 @pytest.mark.host
@@ -212,10 +225,32 @@ def test_a_serving_sized_cache_takes_one_wave_without_spills(arch, stored):
 
 @pytest.mark.host
 @pytest.mark.parametrize(
+    ("batch", "keys", "lengths", "team"),
+    [
+        (1, 4096, 1, 64),
+        (8, 1024, 8, None),
+        (32, 1024, 32, 8),
+        (32, 8192, 1, 8),
+        (32, 2048, 32, None),
+        (1, 65536, 1, None),
+    ],
+)
+def test_teams_merge_their_own_results_unless_one_could_be_left_with_a_long_sequence(
+    batch, keys, lengths, team
+):
+    q, k = (torch.empty(batch, *shape, 64, dtype=BF16, device="meta") for shape in ((32, 1), (8, keys)))
+    args = q, k, k.clone(), torch.empty(lengths, dtype=I64, device="meta")
+    last = warpweld.explain(by_length, *args, arch="sm_90").kernels[-1]
+    assert last.name == ("attention_decoding" if team else "attention_merge")
+    assert (f"teams of {team} warps" if team else "stages, key ranges") in last.plan
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
     "fn", [by_length, lambda q, k, v, lengths: attend(q, k, v)], ids=["ranges", "splits"]
 )
 def test_a_merge_starts_while_its_predecessor_runs(fn):
-    q, k = (torch.empty(1, 8, length, 64, dtype=BF16, device="meta") for length in (1, 4096))
+    q, k = (torch.empty(1, 8, length, 64, dtype=BF16, device="meta") for length in (1, 32768))
     *_, merge = warpweld.explain(
         lambda q, *rest: fn(q.relu(), *rest), q, k, k.clone(), torch.empty(1, dtype=I64, device="meta")
     ).kernels

@@ -1,13 +1,15 @@
 // The forward pass for few queries, which is bound by reading the cache.
 //
-// Each warp works alone, on 16 queries of one head and on one share of the keys, which it streams through a
-// ring of its own. Neighbouring warps have the same share of other heads, so they read the same pages.
+// Each warp works alone, on 16 queries of one head and on some of the keys, which it streams through a
+// ring of its own. Those are its part in a team (teams.cuh), or a share (shares.cuh). Neighbouring warps have
+// the same share of other heads, so they read the same pages.
 //
 // 8-bit floats are converted in registers. ldmatrix then gives a thread four neighbouring elements where it
 // would give two pairs, so the queries are loaded, and the sums stored, in that order.
 #pragma once
 
 #include "attention/cache.cuh"
+#include "attention/teams.cuh"
 
 namespace ww::attention {
 
@@ -46,7 +48,8 @@ class QueryOperand {
   u32 held_[words];
 };
 
-template <Config C, class Key, class Value>
+// `TeamBlocks` is 0 for shares.
+template <Config C, class Key, class Value, int Warps, int TeamBlocks>
 class Decoding {
   using T = Element<C>;
   using KeyTile = CacheTile<Key, C.head_size>;
@@ -54,24 +57,52 @@ class Decoding {
   using Queries = QueryOperand<C, Key>;
   using Sums = float[ValueTile::padded_size / 2];
 
-  static constexpr int warps = 4, stage_bytes = KeyTile::bytes + ValueTile::bytes;
-  static constexpr int ring_bytes = C.stages * stage_bytes, warp_bytes = ring_bytes + Queries::shared_bytes;
+  static constexpr int stage_bytes = KeyTile::bytes + ValueTile::bytes, ring_bytes = C.stages * stage_bytes;
+  static constexpr int piece_bytes =
+      TeamBlocks == 0 ? 0 : ceil_div(C.tile_rows * (C.value_size + 2), 256) * 1024;
+  static constexpr int own_bytes = ring_bytes + Queries::shared_bytes,
+                       warp_bytes = own_bytes > piece_bytes ? own_bytes : piece_bytes;
+  using OwnTeam = Team<C.value_size, TeamBlocks, Warps, warp_bytes>;
   static_assert(C.tile_rows == 16 && C.tile_columns == step_keys && !C.has_bias && !C.has_summary);
 
  public:
-  static constexpr int shared_bytes = warps * warp_bytes;
+  __device__ static constexpr int shared_bytes() {
+    if constexpr (TeamBlocks > 0) return OwnTeam::shared_bytes;
+    return Warps * warp_bytes;
+  }
+
+  // `results` has `result_queries` in each head, which are not grouped.
+  template <class Keys, class Values, class R>
+  __device__ __forceinline__ static void run_team(const Rows<const T>& queries, const Keys& keys,
+                                                  const Values& values, const Problem& problem,
+                                                  const R& rules, const Rows<T>& results,
+                                                  int result_queries) {
+    const OwnTeam team;
+    const u32 tiles = ceil_div(problem.queries, C.tile_rows), sheet = team.index() / tiles;
+    const int batch = sheet / problem.heads, head = sheet % problem.heads;
+    const int first_row = team.index() % tiles * C.tile_rows;
+    attend(queries, keys, values, problem, rules, team.own_piece(batch, span_of<C>(problem, batch)), head,
+           first_row, team.pieces_of(threadIdx.x / 32), 0);
+    team.merge(problem.queries - first_row, [&](int row, int quad, const PartialResult& result) {
+      const int place = head * problem.queries + first_row + row;
+      result.store(results.at(batch, place / result_queries, place % result_queries), quad,
+                   problem.blind_result);
+    });
+  }
 
   template <class Keys, class Values, class R>
-  __device__ __forceinline__ static void run(const Rows<const T>& queries, const Keys& keys,
-                                             const Values& values, const Problem& problem, const R& rules,
-                                             const Pieces& pieces, int shares, int least_steps) {
-    const u32 warp = blockIdx.x * warps + threadIdx.x / 32, tiles = ceil_div(problem.queries, C.tile_rows);
+  __device__ __forceinline__ static void run_shares(const Rows<const T>& queries, const Keys& keys,
+                                                    const Values& values, const Problem& problem,
+                                                    const R& rules, const Pieces& pieces, int shares,
+                                                    int least_steps) {
+    const u32 warp = blockIdx.x * Warps + threadIdx.x / 32, tiles = ceil_div(problem.queries, C.tile_rows);
     const u32 sheets = problem.heads * tiles, sheet = warp % sheets;
     if (warp / sheets >= shares) return;
     const Share<C> share(problem, warp / sheets, shares, least_steps);
     share.for_each_piece(sheet == 0 ? pieces.slots : nullptr, [&](const Piece& piece) {
-      attend(queries, keys, values, problem, rules, pieces, piece, sheet / tiles,
-             sheet % tiles * C.tile_rows);
+      const int head = sheet / tiles, first_row = sheet % tiles * C.tile_rows;
+      attend(queries, keys, values, problem, rules, piece, head, first_row, pieces,
+             (i64(piece.slot) * problem.heads + head) * problem.queries + first_row);
     });
   }
 
@@ -79,10 +110,9 @@ class Decoding {
   template <class Keys, class Values, class R>
   __device__ __forceinline__ static void attend(const Rows<const T>& queries, const Keys& keys,
                                                 const Values& values, const Problem& problem, const R& rules,
-                                                const Pieces& pieces, const Piece& piece, int head,
-                                                int first_row) {
-    extern __shared__ __align__(1024) unsigned char attention_shared[];
-    const SharedAddress ring = SharedAddress(attention_shared) + threadIdx.x / 32 * warp_bytes;
+                                                const Piece& piece, int head, int first_row,
+                                                const Pieces& pieces, i64 first_place) {
+    const SharedAddress ring = SharedAddress(shared_memory<u8>(0)) + threadIdx.x / 32 * warp_bytes;
     const auto stage = [&](u32 step) { return ring + step % C.stages * stage_bytes; };
     const auto keys_at = [&](int step) { return StepKeys{piece.batch, head, step * step_keys, piece.seen}; };
 
@@ -109,13 +139,21 @@ class Decoding {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         value_scales[i] = scale_of(values, keys_at(step), lane() % 4 * 2 + i % 2 + i / 2 * 8);
+      const auto apply_rules = [&](float (&scores)[8]) {
+        float unused[8];
+        make_scores<C, true>(scores, unused, problem, rules, {piece.batch, head, first_row, step * step_keys},
+                             {{ring}, 0}, false);
+      };
+      float masks[8] = {};  // Likewise, if they need no scores.
+      if constexpr (!C.changes_scores) apply_rules(masks);
       vector_wait<C.stages - 1>();
       __syncwarp();
 
-      float s[8] = {}, unused[8];
+      float s[8] = {};
       multiply_keys<Keys::has_scale>(s, q, {stage(step)}, key_scales);
-      make_scores<C, true>(s, unused, problem, rules, {piece.batch, head, first_row, step * step_keys},
-                           {{ring}, 0}, false);
+      if constexpr (C.changes_scores) apply_rules(s);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) s[i] = masks[i] == 0 ? s[i] : -infinity<float>();
       if (softmax.is_outgrown(s)) softmax.raise_base(s), softmax.rescale(o);
       softmax.to_weights(s);
       u32 p[4];
@@ -123,7 +161,7 @@ class Decoding {
       multiply_values<Values::has_scale>(o, p, {stage(step) + KeyTile::bytes}, value_scales);
       __syncwarp();
     }
-    const i64 first_place = (i64(piece.slot) * problem.heads + head) * problem.queries + first_row;
+    __syncwarp();  // In a team, the piece takes the place of the ring and the queries.
     store(pieces, first_place, problem.queries - first_row, o, softmax);
   }
 

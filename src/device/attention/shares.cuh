@@ -11,11 +11,41 @@ namespace ww::attention {
 
 inline constexpr int step_keys = 16;
 
+// Four columns of a query's result, over some of its keys.
+struct PartialResult {
+  float base = -3.4028234663852886e38f, total = 0;
+  float sums[4] = {};
+
+  __device__ __forceinline__ void merge(const PartialResult& other) {
+    const float top = fmaxf(base, other.base);
+    const float own = flushed_exp2((base - top) * log2_e), its = flushed_exp2((other.base - top) * log2_e);
+    base = top;
+    total = fmaf(total, own, other.total * its);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], own, other.sums[i] * its);
+  }
+
+  // Once it is over all keys.
+  template <class T>
+  __device__ __forceinline__ void store(T* row, int quad, float blind_result) const {
+    const float factor = total == 0 ? blind_result : __fdividef(1, total);
+    const auto pair = [&](int i) { return narrow_pair<T>(sums[i] * factor, sums[i + 1] * factor); };
+    reinterpret_cast<uint2*>(row)[quad] = {pair(0), pair(2)};
+  }
+};
+
 // A piece's sums, which are not normalised, and the base of its weights.
 struct Pieces {
   float* sums;    // [slot, head, query, size of a value]
   float* scales;  // [slot, head, query, 2]: the base, and the total of the weights.
   int* slots;     // [batch, 2]: a sequence's first slot, and how many it has.
+
+  template <int Quads>
+  __device__ __forceinline__ PartialResult load(i64 place, int quad) const {
+    const float2 scale = reinterpret_cast<const float2*>(scales)[place];
+    const float4 four = reinterpret_cast<const float4*>(sums)[place * Quads + quad];
+    return {scale.x, scale.y, {four.x, four.y, four.z, four.w}};
+  }
 };
 
 struct Piece {
@@ -23,6 +53,18 @@ struct Piece {
   Span seen;
   int first_step, end_step;  // Counted from key 0.
 };
+
+template <Config C>
+__device__ __forceinline__ Span span_of(const Problem& problem, int batch) {
+  if constexpr (!C.has_ranges) return {0, problem.keys};
+  const Span seen = problem.keys_seen(batch, 0);
+  return seen.begin < seen.end ? seen : Span{0, 0};
+}
+
+// A sequence without keys has a step too, which gives it a result.
+__device__ __forceinline__ int steps_of(Span seen) {
+  return max(1, ceil_div(seen.end, step_keys) - seen.begin / step_keys);
+}
 
 template <Config C>
 class Share {
@@ -60,16 +102,7 @@ class Share {
     int before;  // The steps of earlier ones.
   };
 
-  __device__ __forceinline__ Span keys_of(int batch) const {
-    if constexpr (!C.has_ranges) return {0, problem_.keys};
-    const Span seen = problem_.keys_seen(batch, 0);
-    return seen.begin < seen.end ? seen : Span{0, 0};
-  }
-
-  // A sequence without keys has a step too, which gives it a result.
-  __device__ __forceinline__ static int steps_of(Span seen) {
-    return max(1, ceil_div(seen.end, step_keys) - seen.begin / step_keys);
-  }
+  __device__ __forceinline__ Span keys_of(int batch) const { return span_of<C>(problem_, batch); }
 
   __device__ __forceinline__ Sequence first_sequence() const {
     Sequence found = {0, 0};
@@ -92,21 +125,6 @@ class Share {
   int index_, size_, begin_, end_;
 };
 
-// Four columns of a query's result, over some of its keys.
-struct PartialResult {
-  float base = -3.4028234663852886e38f, total = 0;
-  float sums[4] = {};
-
-  __device__ __forceinline__ void merge(const PartialResult& other) {
-    const float top = fmaxf(base, other.base);
-    const float own = flushed_exp2((base - top) * log2_e), its = flushed_exp2((other.base - top) * log2_e);
-    base = top;
-    total = fmaf(total, own, other.total * its);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], own, other.sums[i] * its);
-  }
-};
-
 // A block for each query of each head. `Ways` groups of threads take its pieces in turn, and a thread four
 // columns. The order is fixed, so results repeat.
 template <int ValueSize, int Ways, class T>
@@ -119,12 +137,7 @@ __device__ __forceinline__ void merge_pieces(const Pieces& pieces, const Rows<T>
 
   PartialResult merged;
 #pragma unroll 4
-  for (int i = way; i < count; i += Ways) {
-    const i64 place = i64(first + i) * rows + row;
-    const float2 scales = reinterpret_cast<const float2*>(pieces.scales)[place];
-    const float4 sums = reinterpret_cast<const float4*>(pieces.sums)[place * quads + quad];
-    merged.merge({scales.x, scales.y, {sums.x, sums.y, sums.z, sums.w}});
-  }
+  for (int i = way; i < count; i += Ways) merged.merge(pieces.load<quads>(i64(first + i) * rows + row, quad));
   if constexpr (Ways > 1) {
     __shared__ float exchanged[Ways * quads][6];
     memcpy(exchanged[threadIdx.x], &merged, sizeof merged);
@@ -134,11 +147,7 @@ __device__ __forceinline__ void merge_pieces(const Pieces& pieces, const Rows<T>
     for (int other = 1; other < Ways; ++other)
       merged.merge(copy_bits<PartialResult>(exchanged[other * quads + quad]));
   }
-  const float factor = merged.total == 0 ? blind_result : __fdividef(1, merged.total);
-  const auto pair = [&](int i) {
-    return narrow_pair<T>(merged.sums[i] * factor, merged.sums[i + 1] * factor);
-  };
-  reinterpret_cast<uint2*>(results.at(batch, row / queries, row % queries))[quad] = {pair(0), pair(2)};
+  merged.store(results.at(batch, row / queries, row % queries), quad, blind_result);
 }
 
 }  // namespace ww::attention
