@@ -97,7 +97,36 @@ __device__ __forceinline__ u32 convert_fields(u32 spread) {
   }
 }
 
-// The same for two 8-bit floats.
+// The product of two such fields and a scale, in one instruction of arithmetic. A byte by itself is a
+// bfloat16 that counts in units of 2^-133, so the scale is raised by as much. That is exact if
+// `is_small_scale`, and so is `Lowest` times the scale, since `Lowest` must be 0 or a power of two. Only the
+// sum is rounded.
+//
+// Each field lies within a byte. One of them ends below its byte's top bit, unless both are of the same word
+// and have the same place in their bytes.
+template <int Low, int High, int Bits, bool IsSigned, int Lowest>
+__device__ __forceinline__ u32 scale_fields(u32 low, u32 high, u32 scale) {
+  constexpr int low_place = Low % 8, high_place = High % 8;
+  constexpr u32 mask = ((1 << Bits) - 1) * 0x101, sign = (IsSigned << (Bits - 1)) * 0x101;
+  const u32 lows = mask_and_flip<mask << low_place, sign << low_place>(low),
+            highs = mask_and_flip<mask << high_place, sign << high_place>(high);
+
+  // A selector from 8 on repeats the top bit of a byte, which here makes a zero.
+  constexpr bool is_one_word = low_place + Bits == 8 && high_place + Bits == 8;
+  constexpr u32 zero = is_one_word ? 4 : low_place + Bits < 8 ? 8 : 12;
+  constexpr u32 selectors = Low / 8 | (High / 8 + (is_one_word ? 0 : 4)) << 8 | zero * 0x1010;
+  u32 counts;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(counts) : "r"(lows), "r"(is_one_word ? 0 : highs), "n"(selectors));
+
+  const u32 raised = mul_pairs<bf16>(mul_pairs<bf16>(scale, twice<bf16>(0x1p127f)),
+                                     narrow_pair<bf16>(64.0f / (1 << low_place), 64.0f / (1 << high_place)));
+  return fma_pairs<bf16>(counts, raised, mul_pairs<bf16>(scale, twice<bf16>(Lowest)));
+}
+
+// Of a pair with equal halves: whether its magnitude is below 2^-5.
+__device__ __forceinline__ bool is_small_scale(u32 scale) { return (scale & 0x7fff) < 0x3d00; }
+
+// Converts two 8-bit floats that `spread_fields` has placed.
 template <class T, class From>
 __device__ __forceinline__ u32 convert_float8s(u32 spread) {
   const u32 pair = float16_pair<From>(u16(__byte_perm(spread, 0, 0x20)));

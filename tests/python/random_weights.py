@@ -70,7 +70,7 @@ class Writer:
         return f"{make(rows, groups)}[..., None].expand({self.n}, -1, {self.k // groups}).flatten(1)"
 
     def floats(self, dtype):
-        size = self.chance.choice([1, 1, 1e-4, 1e-37, 50])
+        size = self.chance.choice([1, 1e-2, 1e-2, 1e-4, 1e-37, 50])
         return self.operand(lambda *shape: self.given((torch.randn(shape) * size).to(dtype)))
 
     def integer_step(self):

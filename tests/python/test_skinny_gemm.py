@@ -15,6 +15,8 @@ from harness import (
     BF16,
     F16,
     F32,
+    I8,
+    U8,
     assert_same,
     check,
     check_calls,
@@ -28,7 +30,8 @@ from warpweld._testing import overrides
 
 
 def check_skinny(fn, *args, **settings):
-    (kernel,) = check_generated(fn, *args, **settings)
+    *arranging, kernel = check_generated(fn, *args, **settings)
+    assert len(arranging) <= ("wgmma" in kernel.plan)
     assert kernel.plan.startswith("skinny")
     return kernel
 
@@ -132,6 +135,19 @@ def test_with_dozens_of_rows_unpacked_weights_go_to_wgmma(new, format, k):
     assert "wgmma" in kernel.plan
 
 
+@pytest.mark.thorough
+def test_wgmma_gets_its_own_rows_in_each_batch_and_for_each_product(new):
+    def batched(x, q):
+        return x @ q.to(BF16).mT
+
+    def both(x, y, q, r):
+        return F.linear(x, q.to(BF16)), F.linear(y, r.to(BF16))
+
+    x, q = small(new, 2, 50, 1024), new.integers(-128, 128, 2, 250, 1024, dtype=I8)
+    assert "wgmma" in check_skinny(batched, x, q).plan
+    assert "wgmma" in check_generated(both, *x.unbind(), *q.unbind())[-1].plan
+
+
 def test_a_block_has_as_many_warps_as_its_share_of_the_columns_needs(new):
     (unpack, gate), (_, up) = (quantised.int4(new, 300, 256, BF16) for _ in range(2))
 
@@ -152,6 +168,30 @@ def test_both_weights_of_a_gate_are_unpacked_and_can_be_stored_first(new):
     plans = check_skinny(fn, *args).plans
     last = next(i for i, plan in enumerate(plans) if plan.startswith("weights stored first"))
     assert len(check_generated(fn, *args, plan=last)) == 3
+
+
+SCALED_CODES = {
+    "nibbles": lambda q: torch.stack((q & 15, q >> 4), -1).flatten(1).to(BF16) - 8,
+    "signed nibbles": lambda q: torch.stack((q.to(I8) >> 4, q.to(I8) << 4 >> 4), -1).flatten(1).to(BF16),
+    "bytes": lambda q: q.view(I8).to(BF16),
+}
+
+
+@pytest.mark.parametrize(
+    "codes", ["nibbles", pytest.param("signed nibbles", marks=pytest.mark.thorough), "bytes"]
+)
+def test_scales_of_any_size_round_each_weight_as_eager_does(new, codes):
+    """Those below 2^-5 take a shortcut, unless a warp has a larger one. Each row picks one weight of each column."""
+
+    def fn(x, q, scales):
+        return F.linear(x, quantised.by_group(SCALED_CODES[codes](q), torch.mul, scales))
+
+    q = new.integers(0, 256, 96, 256, dtype=U8)
+    k = SCALED_CODES[codes](q).shape[1]
+    sizes = new.of([2**-5 * 0.997, 1e-3, 1e-30, 1e-39, 2**-5, 1e30]).repeat_interleave(16)[:, None]
+    scales = (new.normal(96, k // 128).clamp(-1, 1) * sizes).to(BF16)
+    x = torch.eye(k, dtype=BF16, device=new.device)[:: k // 16 + 1].contiguous()
+    assert "allows_shortcut" in check_skinny(fn, x, q, scales).source
 
 
 @pytest.mark.host

@@ -11,36 +11,33 @@
 #include "combine.cuh"
 #include "dependent_launch.cuh"
 #include "matmul/skinny_problem.cuh"
+#include "matmul/skinny_wgmma.cuh"
 #include "mma.cuh"
 #include "shared_memory.cuh"
-#include "wgmma.cuh"
 
 namespace ww::gemm::skinny {
 
 template <Config C>
 class Gemm {
   static constexpr int threads = 32 * C.warps, along = C.warps / C.across, bands = (C.rows + 7) / 8;
-  static constexpr int step_depth = 4 * C.run, run_vectors = C.run / 8;
+  static constexpr int step_depth = 4 * C.run;
   static constexpr bool is_held = C.held_steps > 0, starts_early = C.loads_early && is_dependent_launch;
 
-  // The left operand lies in panels, each with a line of every row. A line of global memory must stay one:
-  // cp.async asks L2 anew for each piece that lands elsewhere.
-  static constexpr int row_vectors = 4 * run_vectors, line_vectors = row_vectors < 8 ? row_vectors : 8;
-  static constexpr int panels = row_vectors / line_vectors;  // Of a step.
-  static constexpr int panel_bytes = (C.uses_wgmma ? 8 * bands : C.rows) * line_vectors * 16,
-                       left_step_bytes = panels * panel_bytes;
+  using Left = LeftLayout<C>;
+  static constexpr int run_vectors = Left::run_vectors, row_vectors = Left::row_vectors;
   static constexpr int share_rows = 4 * 32 / row_vectors;  // What a warp copies of a step in one go.
 
   static constexpr int stream_bytes = C.has_stream ? 2048 : 0,
                        slot_bytes = stream_bytes + word_pitch * C.words;
   static constexpr int ring_start =
-                           ((is_held ? C.held_steps : along * C.stages) * left_step_bytes + 127) / 128 * 128,
+                           ((is_held ? C.held_steps : along * C.stages) * Left::step_bytes + 127) / 128 * 128,
                        sums_start = ring_start + C.warps * C.stages * slot_bytes;
   static constexpr int warp_sums_bytes = (along > 1 ? (C.rows + 1) / 2 : 1) * 128;
   static_assert(!C.uses_wgmma || (along == 1 && C.warps % 4 == 0 && !is_held && C.run >= 32));
 
+  static constexpr bool streams_left = !is_held && !C.uses_wgmma;  // Along with the weights.
   using Sums = float[4 * bands];
-  using Pairs = u32[2][C.run / 2];  // A thread's runs, in the upper and the lower half of its slab.
+  using Runs = Run<C>[2];  // A thread's, in the upper and the lower half of its slab.
 
  public:
   static constexpr int shared_bytes = sums_start + C.warps * warp_sums_bytes;
@@ -54,7 +51,7 @@ class Gemm {
   // For a prologue, which comes between `start` and `finish`.
   template <class T>
   __device__ __forceinline__ static void hold(int row, int vector, const Pack<T, 8>& values) {
-    store_shared(shared(left_offset(row, vector)), values.words[0], values.words[1], values.words[2],
+    store_shared(shared(Left::offset(row, vector)), values.words[0], values.words[1], values.words[2],
                  values.words[3]);
   }
 
@@ -101,13 +98,8 @@ class Gemm {
     asm volatile("" : "+r"(value));
     return value;
   }
-  // The swizzle is wgmma's, and one more by panel: four threads read the same vector of their runs at once.
-  __device__ __forceinline__ static u32 left_offset(u32 row, u32 vector) {
-    const u32 panel = vector / line_vectors, swizzle = line_vectors == 8 ? row % 8 ^ panel % panels * 2 : 0;
-    return panel * panel_bytes + (row * line_vectors + (vector % line_vectors ^ swizzle)) * 16;
-  }
   __device__ __forceinline__ static SharedAddress left_step(const Cursor& at, int stage) {
-    return shared((is_held ? step_of(at) : place_along() * C.stages + stage) * left_step_bytes);
+    return shared((is_held ? step_of(at) : place_along() * C.stages + stage) * Left::step_bytes);
   }
   __device__ __forceinline__ static SharedAddress sum_place(u32 warp, u32 row, u32 weight_row) {
     return shared(sums_start + warp * warp_sums_bytes + ((row * 16 + weight_row) ^ (row / 2 % 4 * 8)) * 4);
@@ -156,6 +148,14 @@ class Gemm {
     return cursor_at(problem, blockIdx.x - problem.extents.first_block);
   }
 
+  // Returns whether that leads to another tile.
+  template <class P>
+  __device__ __forceinline__ static bool advance(const P& problem, Cursor& at) {
+    if (at.round++ != at.last_round || has_one_tile(problem)) return false;
+    at = cursor_at(problem, at.unit + problem.extents.blocks);
+    return true;
+  }
+
   // The start of the `run`-th run of this warp's step, in one of its slab's 16 vectors.
   template <class P>
   __device__ __forceinline__ static Element weight(const Cursor& at, u32 weight_row, u32 run) {
@@ -184,6 +184,15 @@ class Gemm {
   template <class P>
   __device__ __forceinline__ static bool exists(const P& problem, const Element& weight) {
     return has_column(problem, weight.index) && has_k(problem, weight.k);
+  }
+
+  // The same in a step that is multiplied. A warp skips one that lies wholly outside, unless it uses wgmma. A
+  // check that remains keeps all of a step's pairs in registers at once.
+  template <class P>
+  __device__ __forceinline__ static bool has_run(const P& problem, const Element& first) {
+    const Extents& extents = problem.extents;
+    return ((!C.uses_wgmma && extents.columns % P::slab_columns == 0) || has_column(problem, first.index)) &&
+           (extents.depth % step_depth == 0 || first.k < extents.depth);
   }
 
   // Places in a slot, free of bank conflicts. Eight vectors that are not K-major are a matrix for ldmatrix.
@@ -272,29 +281,9 @@ class Gemm {
       for (int i = 0; i < share_rows && i < C.rows; i += 32 / row_vectors) {
         const u32 row = first_row + i + lane() / row_vectors, vector = lane() % row_vectors;
         load_left(problem, at.batch, row, step_of(at) * step_depth + 8 * vector,
-                  left_step(at, stage) + left_offset(row, vector));
+                  left_step(at, stage) + Left::offset(row, vector));
       }
     });
-  }
-
-  // wgmma gives each of four threads a pair of every vector. So the warp that has copied a row turns the same
-  // vector of four runs into four vectors with a pair of each run.
-  template <class P>
-  __device__ __forceinline__ static void interleave_runs(const P& problem, SharedAddress step) {
-    __syncwarp();
-    for_each_share([&](u32 first_row) {
-      const u32 row = first_row + lane() / 8 + lane() % 8 / run_vectors * 4;  // Free of bank conflicts.
-      if (row >= problem.extents.rows) return;
-      const auto place = [&](int run) {
-        return step + left_offset(row, run * run_vectors + lane() % run_vectors);
-      };
-      u32 pairs[4][4];
-#pragma unroll
-      for (int run = 0; run < 4; ++run) load_shared(pairs[run], place(run));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) store_shared(place(i), pairs[0][i], pairs[1][i], pairs[2][i], pairs[3][i]);
-    });
-    proxy_fence();
   }
 
   // Of a prologue, only the zeros that follow K.
@@ -306,40 +295,40 @@ class Gemm {
     for (u32 which = threadIdx.x; which < problem.extents.rows * in_row; which += threads) {
       const u32 row = which / in_row, vector = first + which % in_row;
       if constexpr (C.has_prologue)
-        store_shared(shared(left_offset(row, vector)), 0, 0, 0, 0);
+        store_shared(shared(Left::offset(row, vector)), 0, 0, 0, 0);
       else
-        load_left(problem, 0, row, 8 * vector, shared(left_offset(row, vector)));
+        load_left(problem, 0, row, 8 * vector, shared(Left::offset(row, vector)));
     }
     vector_commit();
   }
 
-  template <bool Weights, bool Left, class P>
+  template <bool Weights, bool Rows, class P>
   __device__ __forceinline__ void load_next(const P& problem, int stage) {
     if (!is_at_end(problem, ahead_)) {
       if constexpr (Weights && C.has_stream) load_stream(problem, stage * slot_bytes);
       if constexpr (Weights && C.words > 0) load_words(problem, stage * slot_bytes);
-      if constexpr (Left) load_left_step(problem, ahead_, stage);
-      if (ahead_.round++ == ahead_.last_round && !has_one_tile(problem)) {
-        ahead_ = cursor_at(problem, ahead_.unit + problem.extents.blocks);
+      if constexpr (Rows) load_left_step(problem, ahead_, stage);
+      if (advance(problem, ahead_)) {
         if constexpr (Weights && C.has_stream) aim_at_tile(problem);
       }
     }
     vector_commit();
   }
 
-  template <bool Weights, bool Left, class P>
+  template <bool Weights, bool Rows, class P>
   __device__ __forceinline__ void fill_ring(const P& problem) {
     ahead_ = first_cursor(problem);
     if constexpr (Weights && C.has_stream) aim_at_tile(problem);
 #pragma unroll 1
-    for (int stage = 0; stage < C.stages - 1; ++stage) load_next<Weights, Left>(problem, stage);
+    for (int stage = 0; stage < C.stages - 1; ++stage) load_next<Weights, Rows>(problem, stage);
   }
 
   template <class P>
   __device__ __forceinline__ void start_one(const P& problem) {
     own_column_ = kept(slab() * P::slab_columns + lane() / 4);
     if constexpr (is_held && !starts_early) load_held(problem);
-    fill_ring<true, !is_held && !starts_early>(problem);
+    fill_ring<true, streams_left && !starts_early>(problem);
+    if constexpr (C.uses_wgmma) left_ring_.open();
   }
 
   template <class P>
@@ -348,6 +337,10 @@ class Gemm {
       if constexpr (starts_early) load_held(problem);
       if constexpr (!C.has_prologue) vector_wait<starts_early ? 0 : C.stages - 1>();
       __syncthreads();
+    } else if constexpr (C.uses_wgmma) {
+      left_ahead_ = first_cursor(problem);
+#pragma unroll 1
+      for (int stage = 0; stage < C.stages - 1; ++stage) load_arranged(problem);
     } else if constexpr (starts_early) {
       fill_ring<false, true>(problem);
     }
@@ -360,17 +353,10 @@ class Gemm {
 #pragma unroll 1
       for (; at.round <= at.last_round; ++at.round) {
         vector_wait<C.stages - 2>();
-        if constexpr (C.uses_wgmma) interleave_runs(problem, left_step(at, stage));
-        is_held || C.across == 1 ? __syncwarp() : __syncthreads();
-        load_next<true, !is_held>(problem, (stage == 0 ? C.stages : stage) - 1);
-        if (along == 1 || has_k(problem, step_of(at) * step_depth)) {
-          Pairs pairs;
-          read_weights(problem, at, stage * slot_bytes, pairs);
-          if constexpr (C.uses_wgmma)
-            multiply_in_warpgroup<typename P::Type>(pairs, left_step(at, stage), sums);
-          else
-            multiply_in_warp<typename P::Type>(pairs, left_step(at, stage), sums);
-        }
+        if constexpr (C.uses_wgmma)
+          step_in_warpgroup(problem, at, stage, sums);
+        else
+          step_in_warp(problem, at, stage, sums);
         stage = stage == C.stages - 1 ? 0 : stage + 1;
       }
       epilogue.run(sums);
@@ -378,37 +364,121 @@ class Gemm {
     }
   }
 
+  // Into the stage of the step before.
   template <class P>
-  __device__ __forceinline__ void read_weights(const P& problem, const Cursor& at, u32 slot,
-                                               Pairs& pairs) const {
+  __device__ __forceinline__ void refill(const P& problem, int stage) {
+    load_next<true, streams_left>(problem, (stage == 0 ? C.stages : stage) - 1);
+  }
+
+  template <class P>
+  __device__ __forceinline__ void step_in_warp(const P& problem, const Cursor& at, int stage, Sums& sums) {
+    is_held || C.across == 1 ? __syncwarp() : __syncthreads();
+    refill(problem, stage);
+    if (!exists(problem, weight<P>(at, 0, 0))) return;
+    Runs runs = {};
+    read_runs<P>(stage * slot_bytes, runs);
+    decode(problem, at, runs, allows_shortcut(problem, at, runs), [&](const Pairs<C>& pairs) {
+      multiply_in_warp<typename P::Type>(pairs, left_step(at, stage), sums);
+    });
+  }
+
+  template <class P>
+  __device__ __forceinline__ void load_arranged(const P& problem) {
+    if (uniform(warp()) != 0 || is_at_end(problem, left_ahead_)) return;
+    left_ring_.load(problem.left + arranged_offset<C>(problem.extents, left_ahead_.batch, left_ahead_.round));
+    advance(problem, left_ahead_);
+  }
+
+  // A step waits for all of its products: ptxas 13.0 may move the epilogue above a wait that follows the
+  // loop.
+  template <class P>
+  __device__ __forceinline__ void step_in_warpgroup(const P& problem, const Cursor& at, int stage,
+                                                    Sums& sums) {
+    constexpr int pieces = run_vectors / WgmmaPiece<C>::vectors;
+    __syncwarp();
+    refill(problem, stage);
+    Runs runs = {};
+    read_runs<P>(stage * slot_bytes, runs);
+    const bool takes_shortcut = allows_shortcut(problem, at, runs);
+    const SharedAddress left = left_ring_.await_step();
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < pieces; ++i) {
+      WgmmaPiece<C> piece{i * WgmmaPiece<C>::vectors};
+      decode(problem, at, runs, takes_shortcut, [&](const Pairs<C>& pairs) { piece.take(pairs); });
+      piece.template start_products<typename P::Type>(left, sums);
+      i + 1 < pieces ? wgmma_wait<1>() : wgmma_wait<0>(sums);  // Frees the registers of the piece before.
+      if (i + 1 == pieces / 2) load_arranged(problem);  // By now, most warps have left the step before.
+    }
+    left_ring_.release_step();
+  }
+
+  template <class P>
+  __device__ __forceinline__ void read_runs(u32 slot, Runs& runs) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Run<C> run = {};
-#pragma unroll
-      for (int i = 0; i < (C.has_stream ? 2 : 0); ++i) {
-        if constexpr (P::is_k_major)
-          load_shared(run.stream + 4 * i, SharedAddress(own_stream_.bits ^ 16 * i) + slot + 1024 * half);
-        else
-          load_matrices_transposed(
-              run.stream + 4 * i,
-              in_ring(slot + transposed_offset((4 * i + lane() / 8) * 2 + half, lane() % 8)));
-      }
 #pragma unroll
       for (int i = 0; i < C.words; ++i)
-        run.words[i] = load_shared(own_words_ + slot + 128 * half + i * word_pitch);
+        runs[half].words[i] = load_shared(own_words_ + slot + 128 * half + i * word_pitch);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < (C.has_stream ? 2 : 0); ++i) {
+        u32* vector = runs[half].stream + 4 * i;
+        if constexpr (P::is_k_major)
+          load_shared(vector, SharedAddress(own_stream_.bits ^ 16 * i) + slot + 1024 * half);
+        else
+          load_matrices_transposed(
+              vector, in_ring(slot + transposed_offset((4 * i + lane() / 8) * 2 + half, lane() % 8)));
+      }
+    }
+  }
+
+  // For the whole warp.
+  template <class P>
+  __device__ __forceinline__ bool allows_shortcut(const P& problem, const Cursor& at,
+                                                  const Runs& runs) const {
+    if constexpr (P::has_shortcut) {
+      const auto allows = [&](int half) {
+        const Element first = own_run<P>(at, half);
+        return !has_run(problem, first) || problem.allows_shortcut(first, runs[half]);
+      };
+      return __all_sync(~0u, allows(0) & allows(1));
+    }
+    return false;
+  }
+
+  // Calls `use(pairs)` inside the branch, where it can take each pair as soon as that is made.
+  template <class P, class Use>
+  __device__ __forceinline__ void decode(const P& problem, const Cursor& at, const Runs& runs,
+                                         bool takes_shortcut, Use use) const {
+    if (P::has_shortcut && takes_shortcut)
+      decode_by<true>(problem, at, runs, use);
+    else
+      decode_by<false>(problem, at, runs, use);
+  }
+
+  template <bool Shortcut, class P, class Use>
+  __device__ __forceinline__ void decode_by(const P& problem, const Cursor& at, const Runs& runs,
+                                            Use use) const {
+    Pairs<C> pairs;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
       if constexpr (P::is_decoded) {
-        if (const Element first = own_run<P>(at, half); exists(problem, first)) {
-          problem.decode(first, run, pairs[half]);
+        if (const Element first = own_run<P>(at, half); has_run(problem, first)) {
+          problem.decode(first, runs[half], pairs[half], Shortcut);
           continue;
         }
       }
 #pragma unroll
-      for (int i = 0; i < C.run / 2; ++i) pairs[half][i] = P::is_decoded ? 0 : run.stream[i % 8];
+      for (int i = 0; i < C.run / 2; ++i) pairs[half][i] = P::is_decoded ? 0 : runs[half].stream[i % 8];
     }
+    use(pairs);
   }
 
   template <class T>
-  __device__ __forceinline__ static void multiply_in_warp(const Pairs& pairs, SharedAddress step,
+  __device__ __forceinline__ static void multiply_in_warp(const Pairs<C>& pairs, SharedAddress step,
                                                           Sums& sums) {
 #pragma unroll
     for (int vector = 0; vector < run_vectors; ++vector) {
@@ -416,7 +486,7 @@ class Gemm {
       for (int band = 0; band < bands; ++band) {
         const u32 row = min(8 * band + lane() / 4, C.rows - 1);
         u32 left[4];
-        load_shared(left, step + left_offset(row, lane() % 4 * run_vectors + vector));
+        load_shared(left, step + Left::offset(row, lane() % 4 * run_vectors + vector));
 #pragma unroll
         for (int i = 4 * vector; i < 4 * vector + 4; i += 2) {
           const u32 weights[4] = {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]};
@@ -424,27 +494,6 @@ class Gemm {
         }
       }
     }
-  }
-
-  // In pieces, so that the tensor cores start while later weights are still being decoded.
-  template <class T>
-  __device__ __forceinline__ static void multiply_in_warpgroup(const Pairs& pairs, SharedAddress step,
-                                                               Sums& sums) {
-    const MatrixDescriptor left(SharedTile<8 * bands>{step});
-    pin(sums);
-#pragma unroll
-    for (int vector = 0; vector < run_vectors; vector += 2) {
-      u32 weights[16];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) weights[i] = pairs[i % 2][4 * (vector + i / 2 % 2) + i / 4];
-      wgmma_fence(weights);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        wgmma<T, Major::K>(sums, weights + 4 * i, left + left_offset(0, i * run_vectors + vector), true);
-      wgmma_commit();
-      wgmma_wait<1>();  // Frees the registers of the piece before.
-    }
-    wgmma_wait<0>(sums);
   }
 
   // Of one tile. A warp that has had all of K finishes its own sums. Otherwise they meet in shared memory,
@@ -532,6 +581,9 @@ class Gemm {
 
   Cursor ahead_ = {};          // The next step to load,
   const u8* sources_[4] = {};  // and this thread's vectors of it.
+
+  LeftRing<C> left_ring_{shared(0), shared(sums_start)};  // For wgmma,
+  Cursor left_ahead_ = {};                                // with the next step to load into it.
 
   u32 own_column_ = 0;                                        // Of a tile.
   const u32 own_run_ = kept(place_along() * 4 + lane() % 4);  // Of a round.

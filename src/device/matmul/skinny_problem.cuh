@@ -23,9 +23,27 @@ struct Config {
   bool has_stream;
   int words;
 
-  int held_steps;  // For which shared memory keeps the left operand. If 0, that comes through the ring too.
+  int held_steps;     // For which shared memory keeps the left operand. If 0, that comes through a ring too.
   bool has_prologue;  // Generated code computes what is held.
   bool loads_early;   // Nothing that still runs when the kernel starts writes the weights.
+};
+
+// In shared memory, the left operand lies in panels, each with a line of every row. A line of global memory
+// must stay one: cp.async asks L2 anew for each piece that lands elsewhere.
+template <Config C>
+struct LeftLayout {
+  static constexpr int run_vectors = C.run / 8, row_vectors = 4 * run_vectors;
+  static constexpr int line_vectors = row_vectors < 8 ? row_vectors : 8;
+  static constexpr int panels = row_vectors / line_vectors;  // Of a step.
+  static constexpr int rows = C.uses_wgmma ? (C.rows + 7) / 8 * 8 : C.rows;
+  static constexpr int panel_bytes = rows * line_vectors * 16;
+  static constexpr int step_bytes = panels * panel_bytes;
+
+  // The swizzle is wgmma's, and one more by panel: four threads read the same vector of their runs at once.
+  __device__ __forceinline__ static u32 offset(u32 row, u32 vector) {
+    const u32 panel = vector / line_vectors, swizzle = line_vectors == 8 ? row % 8 ^ panel % panels * 2 : 0;
+    return panel * panel_bytes + (row * line_vectors + (vector % line_vectors ^ swizzle)) * 16;
+  }
 };
 
 template <Config C>
@@ -33,6 +51,10 @@ struct Run {
   u32 stream[8];
   u32 words[C.words + 1];
 };
+
+// A thread's decoded runs, in the upper and the lower half of its slab.
+template <Config C>
+using Pairs = u32[2][C.run / 2];
 
 inline constexpr int word_pitch = 2 * 32 * 4;  // Between those of a Run, in a warp's slot of the ring.
 
@@ -57,15 +79,18 @@ struct Point {
   int batch, split, row, column;
 };
 
-// `left` and `stream` give the address of an Element, which grows evenly with K. Plain weights have no
-// `copy_words(element, copier)` and no `decode(element, run, pairs)`. `fetch(point)` loads what `apply(point,
-// sums, fetched)` needs.
+// `left` and `stream` give the address of an Element, which grows evenly with K. With wgmma, `left` is a
+// pointer to what `arrange_left` has made. `fetch(point)` loads what `apply(point, sums, fetched)` needs.
+// Plain weights have no `copy_words(element, copier)` and no `decode(element, run, pairs, takes_shortcut)`. A
+// shortcut gives the same weights in fewer instructions, for the runs that `allows_shortcut(element, run)`
+// accepts.
 template <class T, int Parts, bool IsKMajor, class Left, class Stream, class CopyWords, class Decode,
-          class Fetch, class Apply>
+          class AllowsShortcut, class Fetch, class Apply>
 struct Problem {
   using Type = T;
   static constexpr int parts = Parts, slab_columns = 16 / Parts;
-  static constexpr bool is_k_major = IsKMajor, is_decoded = !same<Decode, Nothing>;
+  static constexpr bool is_k_major = IsKMajor, is_decoded = !same<Decode, Nothing>,
+                        has_shortcut = !same<AllowsShortcut, Nothing>;
 
   Extents extents;
   Left left;
@@ -74,6 +99,7 @@ struct Problem {
   Apply apply;
   CopyWords copy_words;
   Decode decode;
+  AllowsShortcut allows_shortcut;
 
   using Fetched = decltype(fetch(Point{}));
 
@@ -83,11 +109,12 @@ struct Problem {
 };
 
 template <class T, int Parts, bool IsKMajor, class Left, class Stream, class Fetch, class Apply,
-          class CopyWords = Nothing, class Decode = Nothing>
+          class CopyWords = Nothing, class Decode = Nothing, class AllowsShortcut = Nothing>
 __device__ __forceinline__ auto problem(Extents extents, Left left, Stream stream, Fetch fetch, Apply apply,
-                                        CopyWords copy_words = {}, Decode decode = {}) {
-  return Problem<T, Parts, IsKMajor, Left, Stream, CopyWords, Decode, Fetch, Apply>{
-      extents, left, stream, fetch, apply, copy_words, decode};
+                                        CopyWords copy_words = {}, Decode decode = {},
+                                        AllowsShortcut allows_shortcut = {}) {
+  return Problem<T, Parts, IsKMajor, Left, Stream, CopyWords, Decode, AllowsShortcut, Fetch, Apply>{
+      extents, left, stream, fetch, apply, copy_words, decode, allows_shortcut};
 }
 
 // One of the elements that a word holds.

@@ -24,13 +24,14 @@ constexpr double streamed_rows_cost = 0.3;      // The share of their time in L2
 
 // Of one of a multiprocessor's schedulers. A product by mma.sync includes the load of its rows.
 constexpr int schedulers = 4;
-constexpr double step_cycles = 80, mma_cycles = 10, wgmma_band_cycles = 6, least_wgmma_cycles = 24;
+constexpr double step_cycles = 80, mma_cycles = 10, wgmma_band_cycles = 4, least_wgmma_cycles = 24;
 constexpr double many_bands = 5, mma_cycles_of_many = 16;
 constexpr double lone_warp_cost = 0.25;  // Others hide its latencies.
 
 constexpr double tile_cycles = 900, point_instructions = 24;
 constexpr double strided_store_instructions = 256;  // Each element is a partial write of a sector of L2.
 constexpr double barrier_cycles = 300, shallow_ring_cycles = 500, prologue_cycles = 1200;
+constexpr double arranging_cycles = 2500;  // Of the kernel before one that uses wgmma.
 
 // For all that is unlike what was timed: a layer of a language model, on sm_90.
 constexpr double doubt = 1.25;
@@ -81,7 +82,7 @@ double round_cycles(const Work& work, const Tiling& tiling, const Facts& facts) 
                                            : bands * (bands < many_bands ? mma_cycles : mma_cycles_of_many);
   // L1 serves one line in a cycle, however little of it a load wants.
   const double lines = work.decoders.empty() ? 0 : 2.0 * work.decoders.front().cache_lines(facts);
-  const bool has_barrier = tiling.held_steps == 0 && tiling.across > 1;
+  const bool has_barrier = tiling.held_steps == 0 && tiling.across > 1 && !tiling.uses_wgmma;
   return (has_barrier ? barrier_cycles : 0) + (tiling.stages == 2 ? shallow_ring_cycles : 0) +
          std::max({(warps_in_turn + lone_warp_cost) *
                        (step_cycles + decoding + product * tiling.step_depth() / 16),
@@ -90,6 +91,7 @@ double round_cycles(const Work& work, const Tiling& tiling, const Facts& facts) 
 
 // Before a block's first product, while its ring waits.
 double holding_cycles(const Work& work, const Tiling& tiling) {
+  if (tiling.uses_wgmma) return arranging_cycles;
   const double elements = 1.0 * tiling.rows * tiling.held_steps * tiling.step_depth();
   if (!work.prologue) return 2 * elements / l2_bytes;
   return prologue_cycles +

@@ -12,6 +12,9 @@ namespace {
 
 constexpr DeviceName skeleton_type{"matmul/skinny_gemm.cuh", "gemm::skinny::Gemm"};
 constexpr DeviceName make_problem{"matmul/skinny_problem.cuh", "gemm::skinny::problem"};
+constexpr DeviceName arrange_left{"matmul/skinny_wgmma.cuh", "gemm::skinny::arrange_left"};
+
+constexpr int arranging_threads = 128, arranged_elements = 32;  // The latter of each thread.
 
 std::string_view spelling(bool truth) { return truth ? "true" : "false"; }
 
@@ -51,16 +54,17 @@ class ProblemWriter {
     for (const Decoder& decoder : work.decoders) of_decoders_.emplace_back(decoder.segment, host, 1);
   }
 
-  Value run(const Value& config, const Expr& first_block, const Expr& blocks) && {
-    const auto& [batch, rows, columns, split_axis] = work_.geometry;
-    const term::Matmul& product = work_.product();
-    std::vector<Value> counts;
-    for (const Expr& count : {batch.extent(), rows.extent(), columns.extent(), product.depth,
-                              Expr(tiling_.splits), first_block, blocks})
-      counts.push_back(b_.integer(count, DType::Int32));
+  // For wgmma, in a kernel before the product's.
+  void arrange(const Value& config, BufferId arranged) && {
+    b_.evaluate(b_.function(arrange_left, config.expression().text)(
+        {extents(0, 0), left(), emitter_.workspace_pointer("arranged", arranged, true)}));
+  }
 
-    std::vector<Value> arguments = {b_.constant("extents", "gemm::skinny::Extents", braces(counts)), left(),
-                                    stream()};
+  Value run(const Value& config, const Expr& first_block, const Expr& blocks,
+            std::optional<BufferId> arranged) && {
+    std::vector<Value> arguments = {
+        extents(first_block, blocks),
+        arranged ? emitter_.workspace_pointer("arranged", *arranged, false) : left(), stream()};
     const EmittedEpilogue epilogue = emit_epilogue(emitter_, work_);
     arguments.insert(arguments.end(), {epilogue.fetch, epilogue.apply});
     if (!work_.decoders.empty()) {
@@ -69,14 +73,16 @@ class ProblemWriter {
         for_each_decoder(
             [](Emitter& emitter, const Decoder& decoder) { copy_words(emitter, decoder, word("copy")); });
       }));
-      arguments.push_back(b_.procedure("decode", {element, {run, "run"}, {"u32*", "pairs"}}, [&] {
-        for_each_decoder([](Emitter& emitter, const Decoder& decoder) {
-          decode(emitter, decoder, word("run"), word("pairs"));
-        });
-      }));
+      arguments.push_back(
+          b_.procedure("decode", {element, {run, "run"}, {"u32*", "pairs"}, {"bool", "takes_shortcut"}}, [&] {
+            for_each_decoder([](Emitter& emitter, const Decoder& decoder) {
+              decode(emitter, decoder, word("run"), word("pairs"), word("takes_shortcut"));
+            });
+          }));
+      if (std::ranges::any_of(work_.decoders, has_shortcut)) arguments.push_back(allows_shortcut(run));
     }
     return b_.constant("problem", "auto",
-                       b_.function(make_problem, type_of(product.factor_dtype), work_.parts(),
+                       b_.function(make_problem, type_of(work_.product().factor_dtype), work_.parts(),
                                    spelling(work_.passes.front().right_is_k_major))(arguments));
   }
 
@@ -85,10 +91,29 @@ class ProblemWriter {
 
   static Value is_first_part() { return infix(word("at").member("part"), "==", word("0")); }
 
+  Value extents(const Expr& first_block, const Expr& blocks) {
+    const auto& [batch, rows, columns, split_axis] = work_.geometry;
+    std::vector<Value> counts;
+    for (const Expr& count : {batch.extent(), rows.extent(), columns.extent(), work_.product().depth,
+                              Expr(tiling_.splits), first_block, blocks})
+      counts.push_back(b_.integer(count, DType::Int32));
+    return b_.constant("extents", "gemm::skinny::Extents", braces(counts));
+  }
+
   void for_each_decoder(const std::function<void(Emitter&, const Decoder&)>& write) {
     const auto first = [&] { write(of_decoders_.front(), work_.decoders.front()); };
     if (work_.parts() == 1) return first();
     b_.when(is_first_part(), first, [&] { write(of_decoders_.back(), work_.decoders.back()); });
+  }
+
+  Value allows_shortcut(const Type& run) {
+    return b_.lambda("allows_shortcut", {element, {run, "run"}}, [&] {
+      Value is_allowed = b_.variable("is_allowed", "bool", word("true"));
+      for_each_decoder([&](Emitter& emitter, const Decoder& decoder) {
+        check_shortcut(emitter, decoder, word("run"), is_allowed);
+      });
+      return is_allowed;
+    });
   }
 
   // The Element may lie outside the factor, and is then not read.
@@ -141,20 +166,37 @@ std::string name_of(std::span<const Work> works, const Tiling& tiling) {
                 tiling.splits > 1 ? "_split_k" : "", work.has_bias(work.passes.front()) ? "_bias" : "");
 }
 
-}  // namespace
+Value define_config(KernelBuilder& b, const Tiling& tiling, bool loads_early) {
+  return b.variable("config", "static constexpr gemm::skinny::Config", word(config_of(tiling, loads_early)));
+}
 
-KernelSource emit_kernel(std::span<const Work> works, const Tiling& tiling, const Target& target,
-                         std::vector<Buffer>& buffers) {
-  Target for_all = target;
+// Appends a workspace for each work to `arranged`.
+KernelSource emit_arrangement(std::span<const Work> works, const Tiling& tiling, const Target& target,
+                              std::vector<Buffer>& buffers, std::vector<BufferId>& arranged) {
+  Emitter emitter(works.front().segment, target, buffers, arranging_threads, 1);
+  const Value config = define_config(emitter.b, tiling, false);
+  Expr most_bytes;
+  for (const Work& work : works) {
+    const Expr bytes = work.geometry.batch.extent() * ceil_div(work.product().depth, tiling.step_depth()) *
+                       tiling.left_step_bytes();
+    arranged.push_back(emitter.workspace(Buffer::Kind::Allocated, DType::UInt8, bytes));
+    ProblemWriter(emitter, work, tiling).arrange(config, arranged.back());
+    most_bytes = max(most_bytes, bytes);
+  }
+  const Expr blocks =
+      min(ceil_div(most_bytes, 2 * arranged_elements * arranging_threads), 8 * target.device.multiprocessors);
+  return std::move(emitter.b).finish("arrange_rows", {.blocks = {blocks, 1, 1}}, 0);
+}
+
+KernelSource emit_product(std::span<const Work> works, const Tiling& tiling, const Target& target,
+                          std::vector<Buffer>& buffers, std::span<const BufferId> arranged) {
   bool loads_early = true;
   for (const Work& work : works) {
-    for_all.force_wide_offsets |= needs_wide_offsets(work, target, buffers);
     for (const BufferId id : weight_buffers(work)) loads_early &= buffers[index_of(id)].is_constant;
   }
-  Emitter emitter(works.front().segment, for_all, buffers, tiling.threads(), 1);
+  Emitter emitter(works.front().segment, target, buffers, tiling.threads(), 1);
   KernelBuilder& b = emitter.b;
-  const Value config =
-      b.variable("config", "static constexpr gemm::skinny::Config", word(config_of(tiling, loads_early)));
+  const Value config = define_config(b, tiling, loads_early);
   const Value skeleton = b.variable("skeleton", b.use(skeleton_type, config.expression().text));
   b.evaluate(word("static_assert")(
       {infix(skeleton.member("shared_bytes"), "==", word(concat(tiling.shared_bytes())))}));
@@ -164,7 +206,8 @@ KernelSource emit_kernel(std::span<const Work> works, const Tiling& tiling, cons
   Expr blocks;
   for (const Work& work : works) {
     const Expr own = ceil_div(count_units(work, tiling), waves);
-    problems.push_back(ProblemWriter(emitter, work, tiling).run(config, blocks, own));
+    const auto left = arranged.empty() ? std::nullopt : std::optional(arranged[problems.size()]);
+    problems.push_back(ProblemWriter(emitter, work, tiling).run(config, blocks, own, left));
     blocks += own;
   }
   b.evaluate(skeleton.member("start")(problems));
@@ -182,6 +225,19 @@ KernelSource emit_kernel(std::span<const Work> works, const Tiling& tiling, cons
       target.device.has_dependent_launch ? target.device.shared_bytes_per_multiprocessor / 2 : 0;
   source.grid.shared_bytes = std::max(tiling.shared_bytes(), excluding_bytes);
   return source;
+}
+
+}  // namespace
+
+std::vector<KernelSource> emit_kernels(std::span<const Work> works, const Tiling& tiling,
+                                       const Target& target, std::vector<Buffer>& buffers) {
+  Target for_all = target;
+  for (const Work& work : works) for_all.force_wide_offsets |= needs_wide_offsets(work, target, buffers);
+  std::vector<KernelSource> kernels;
+  std::vector<BufferId> arranged;
+  if (tiling.uses_wgmma) kernels.push_back(emit_arrangement(works, tiling, for_all, buffers, arranged));
+  kernels.push_back(emit_product(works, tiling, for_all, buffers, arranged));
+  return kernels;
 }
 
 }  // namespace warpweld::matmul::skinny

@@ -5,7 +5,7 @@
 
 namespace warpweld::matmul::skinny {
 
-KernelSource emit_kernel(std::span<const Work> works, const Tiling& tiling, const Target& target,
-                         std::vector<Buffer>& buffers);
+std::vector<KernelSource> emit_kernels(std::span<const Work> works, const Tiling& tiling,
+                                       const Target& target, std::vector<Buffer>& buffers);
 
 }  // namespace warpweld::matmul::skinny

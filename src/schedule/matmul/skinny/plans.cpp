@@ -14,11 +14,11 @@ constexpr std::size_t most_plans = 3;
 
 std::vector<KernelSource> lower(const std::vector<Work>& works, const Tiling& tiling, const Target& target,
                                 std::vector<Buffer>& buffers) {
-  if (tiling.splits == 1) return {emit_kernel(works, tiling, target, buffers)};
+  if (tiling.splits == 1) return emit_kernels(works, tiling, target, buffers);
   Work split = works.front();
   Cut cut = cut_at_splits(split, tiling.splits, buffers, target.facts);
   static_cast<matmul::Work&>(split) = std::move(cut.gemm);
-  std::vector kernels{emit_kernel({&split, 1}, tiling, target, buffers)};
+  std::vector<KernelSource> kernels = emit_kernels({&split, 1}, tiling, target, buffers);
   std::ranges::move(lower_follow_up(cut.follow_up, target, buffers), std::back_inserter(kernels));
   return kernels;
 }

@@ -71,8 +71,7 @@ std::set<std::pair<int, int>> arrangements(std::span<const Work> works, const Ti
 }  // namespace
 
 int Tiling::shared_bytes() const {
-  const int left_step_bytes = 2 * step_depth() * (uses_wgmma ? (rows + 7) / 8 * 8 : rows);
-  const int left_bytes = (held_steps > 0 ? held_steps : along() * stages) * left_step_bytes;
+  const int left_bytes = (held_steps > 0 ? held_steps : along() * stages) * left_step_bytes();
   return (left_bytes + 127) / 128 * 128 +
          warps * (stages * slot_bytes() + (along() > 1 ? (rows + 1) / 2 : 1) * 128);
 }

@@ -27,6 +27,7 @@ struct Tiling {
   int slot_bytes() const {
     return 2 * warp_size * ((has_stream ? Decoder::stream_bytes : 0) + Decoder::word_bytes * words);
   }
+  int left_step_bytes() const { return 2 * step_depth() * (uses_wgmma ? (rows + 7) / 8 * 8 : rows); }
   int shared_bytes() const;
   int tile_columns(const Work& work) const { return across * 16 / work.parts(); }
 };
