@@ -237,6 +237,17 @@ def check_every_plan(fn, *args, target="tiny", wide_offsets=False, **settings):
     return kernels
 
 
+def largest_allocation(step):
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True, acc_events=True) as profile:
+        step()
+    return max(
+        max(event.cpu_memory_usage, event.device_memory_usage)
+        for event in profile.events()
+        if "empty" in event.name or event.name == "[memory]"
+    )
+
+
 def run_python(source, **environment):
     """Runs a script in a process of its own."""
     command = [sys.executable, "-c", textwrap.dedent(source)]

@@ -137,6 +137,28 @@ def is_saved_result(name: str) -> bool:
     return not name.startswith(("tangents", "primals"))
 
 
+def _keep_absent(gradients: Sequence[torch.Tensor | None]) -> None:
+    """A hook, since only now is it known that compiled autograd, which needs the zeros, is not at work."""
+    if not torch.compiler.is_compiling() and any(each is None for each in gradients):
+        cast(Any, torch._C._current_autograd_node()).set_materialize_grads(False)
+
+
+def leaving_gradients_absent(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward pass then gets None for the gradient of a result that has none, in place of zeros."""
+
+    def run(*args: Any) -> Any:
+        first_new = torch.autograd._get_sequence_nr()
+        results = wrapper(*args)
+        for result in results:
+            node = result.grad_fn if isinstance(result, torch.Tensor) else None
+            if node and node.name() == "CompiledFunctionBackward" and node._sequence_nr() >= first_new:
+                node.register_prehook(_keep_absent)
+                break
+        return results
+
+    return run
+
+
 def is_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 

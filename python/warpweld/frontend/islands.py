@@ -64,7 +64,7 @@ def _sizes_from_data(steps: Iterable[Step]) -> set[sympy.Expr]:
     return {size for size in sizes if any(map(compat.is_from_data, size.free_symbols))}
 
 
-def _plain_symbols(type_: Type) -> Iterator[tuple[sympy.Symbol, int | None]]:
+def plain_symbols(type_: Type) -> Iterator[tuple[sympy.Symbol, int | None]]:
     """Those that can be read from a value: a number is one itself, and a tensor has them along axes."""
     if isinstance(type_, NumberType) and type_.kind is int and isinstance(type_.expression, sympy.Symbol):
         yield type_.expression, None
@@ -85,7 +85,7 @@ def _specialised(graph: Trace, values: Mapping[sympy.Expr, sympy.Integer]) -> Tr
 
     copies: dict[Step, Step] = {}
     for step in graph.steps:
-        copies[step] = _copied(step, copies)
+        copies[step] = copied(step, copies)
         copies[step].type = substitute(step.type, (TensorType, NumberType), typed)
     known = {number(size): each for size, each in graph.known.items() if not isinstance(number(size), int)}
     return Trace([*copies.values()], substitute(graph.results, Step, copies.__getitem__), known)
@@ -94,7 +94,7 @@ def _specialised(graph: Trace, values: Mapping[sympy.Expr, sympy.Integer]) -> Tr
 def sparing_empty_tensors(run: Run, graph: Trace, convention: Convention, options: Options) -> Run:
     """PyTorch traces anew for an empty tensor, but not if its size depends on data. So this translates anew for one."""
     sources = {
-        symbol: (step.target, axis) for step in graph.arguments for symbol, axis in _plain_symbols(step.type)
+        symbol: (step.target, axis) for step in graph.arguments for symbol, axis in plain_symbols(step.type)
     }
     sizes = [size for size in _sizes_from_data(graph.steps) if size.free_symbols <= sources.keys()]
     if not sizes:
@@ -150,7 +150,7 @@ def _hint_at_saved_sizes(graph: Trace) -> None:
             graph.known[size] = dataclasses.replace(known, hint=int(hint))
 
 
-def _copied(step: Step, copies: Mapping[Step, Step]) -> Step:
+def copied(step: Step, copies: Mapping[Step, Step]) -> Step:
     args, kwargs = substitute((step.args, step.kwargs), Step, copies.__getitem__)
     return dataclasses.replace(
         step, args=args, kwargs=kwargs, inputs=tuple(copies[each] for each in step.inputs)
@@ -218,7 +218,7 @@ class _Outliner:
             ):
                 self.views.add(step)
             (self.found if step.kind == "call" else self.given).update(new)
-            for symbol, axis in _plain_symbols(step.type):
+            for symbol, axis in plain_symbols(step.type):
                 self.sources.setdefault(symbol, (step, axis))
             self.steps.append(step)
         self._close(len(self.graph.steps))
@@ -269,7 +269,7 @@ class _Outliner:
             if step in members or step in self.views:
                 for each in step.inputs:
                     take(each)
-                copies[step] = _copied(step, copies)
+                copies[step] = copied(step, copies)
             else:
                 copies[step] = Step("argument", step.name, len(operands), step.type)
                 operands.append(step)
@@ -277,7 +277,7 @@ class _Outliner:
         for step in members:
             take(step)
         needed = {symbol for step in copies for symbol in symbols_in(step.type)} & self.sources.keys()
-        needed -= {symbol for step in operands for symbol, _ in _plain_symbols(step.type)}
+        needed -= {symbol for step in operands for symbol, _ in plain_symbols(step.type)}
         for symbol in sorted(needed, key=str):
             take(self._number(symbol))
         steps = sorted(copies.values(), key=lambda step: step.kind != "argument")

@@ -38,6 +38,7 @@ from warpweld.frontend import (
     saving,
     seeds,
 )
+from warpweld.frontend.absent_gradients import AbsentGradients
 from warpweld.frontend.assemble import Translation, interpreted
 from warpweld.frontend.bodies import bodies_in, compile_bodies
 from warpweld.frontend.decompositions import decompositions
@@ -84,7 +85,17 @@ class Pass(aot.OutputCode):
         self.run = sparing_empty_tensors(self.run, self.trace, self.convention, self.options)
         if self.is_backward:
             self.run = _outside_autocast(self._taking_any_gradients(self._taking_any_strides(self.run)))
+            self.run = AbsentGradients(self.run, self.trace, self._variant)
         _listener.get()(self)
+
+    @property
+    def may_spare_zeros(self) -> bool:
+        return isinstance(self.run, AbsentGradients) and self.run.may_spare and not self.options.cudagraphs
+
+    def _variant(self, graph: trace.Trace) -> cudagraphs.Run:
+        variant = Pass(graph, self.convention, self.options)
+        variant.post_compile()
+        return variant.run
 
     def _replayed(self) -> cudagraphs.Run:
         home, run = home_device(self.trace), self.resilient

@@ -71,7 +71,9 @@ def compile_module(
         return placement.in_aten(module, reason, options)
     traced = Traced(wrapper, forward, _entrance(module, inputs, forward))
     on_traced(traced)
-    return traced.route(module)
+    route = traced.route(module)
+    spares_zeros = passes[-1].may_spare_zeros and not _has_subclasses(module, inputs)
+    return aot.leaving_gradients_absent(route) if spares_zeros else route
 
 
 def _is_worth_anticipating(graph: Trace) -> bool:
@@ -170,9 +172,14 @@ def _sharing(tensors: Sequence[torch.Tensor]) -> list[Any]:
     ]
 
 
+def _has_subclasses(module: torch.nn.Module, inputs: Sequence[Any]) -> bool:
+    return aot.unwraps([*inputs, *compat.example_tensors(module)])
+
+
 def _entrance(module: torch.nn.Module, inputs: Sequence[Any], forward: Pass) -> Entrance:
-    has_subclasses = aot.unwraps([*inputs, *compat.example_tensors(module)])
-    needs_wrapper = has_subclasses or not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp()
+    needs_wrapper = (
+        _has_subclasses(module, inputs) or not _needs_no_wrapper(forward, inputs) or aot.is_bucket_of_ddp()
+    )
     if not forward.convention.written and not forward.translation.assumes_offsets:
         return Entrance(needs_wrapper, [], [], [])
 
