@@ -64,6 +64,7 @@ GROUPS = {
         _like("linear_logsumexp", (300, 72), (1001, 72)),
         _like("linear_gelu", (72, 4096), (40, 4096), (40,)),
     ],
+    "prologue": [replace(_like("gemm_4096", (16390, 2056), (72, 2056)), fn=lambda x, w: x.relu() @ w.t())],
     "attention": [attention(1, 2, 200, 333, 40), attention(1, 2, 264, 264, 128, causal=True, train=True)],
     "long_attention": [attention(1, 1, 1030, 1030, 64, train=True)],
 }

@@ -33,6 +33,12 @@ __device__ __forceinline__ u32 lanes_between(Int first, Int end) {
 
 __device__ __forceinline__ bool has_lane(u32 mask, int lane) { return (mask >> lane & 1) != 0; }
 
+// The lane at `position` in a pack that starts at `first`, or else a number that is no lane.
+__device__ __forceinline__ u32 lane_at(i64 position, i64 first) {
+  const u64 distance = u64(position) - u64(first);
+  return opaque(distance >> 32 == 0 ? u32(distance) : ~0u);
+}
+
 template <int N>
 __device__ __forceinline__ u32 reverse_lanes(u32 mask) {
   return __brev(mask) >> (32 - N);

@@ -130,12 +130,14 @@ class Ring {
   u32 stage_ = 0, parity_ = 0;
 };
 
-// Runs `consume(warp)` in the first `Groups` warpgroups, and `produce()` in the first `Producers` warps of
-// the next, which gives its registers to the others. Barriers have been initialised.
+// Runs `consume(warp)` in the first `Groups` warpgroups, and `produce()` in the next `Producers` warps,
+// whose warpgroups give registers to the others. Barriers have been initialised.
 template <int Groups, int Producers = 1, class Produce, class Consume>
 __device__ __forceinline__ void specialise_warps(Produce produce, Consume consume) {
-  constexpr int producer_registers = Groups != 2 ? 32 : Producers == 1 ? 24 : 56;
-  constexpr int consumer_registers = Groups == 2 ? 252 - producer_registers / 2 : Groups == 3 ? 160 : 112;
+  constexpr int producer_registers = Groups != 2 ? 32 : Producers == 1 ? 24 : Producers <= 4 ? 56 : 96;
+  constexpr int consumer_registers = Groups == 3 || Producers > 4 ? 160
+                                     : Groups == 2                ? 252 - producer_registers / 2
+                                                                  : 112;
   const int warp = uniform(threadIdx.x / 32);
   proxy_fence();
   __syncthreads();

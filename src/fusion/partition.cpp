@@ -70,18 +70,19 @@ void mark_constant_inputs(const std::vector<Task>& tasks, std::vector<Buffer>& b
 // By batch. A loop that becomes a prologue is left with none.
 std::vector<std::vector<FusedStep>> steps_for(std::vector<std::vector<Task>>& batches,
                                               const Partition& partition, const Target& target) {
-  const std::vector<std::optional<std::size_t>> prologues = find_prologues(batches, partition);
+  const std::vector<std::vector<Prologue>> prologues = find_prologues(batches, partition);
   std::vector<std::vector<FusedStep>> steps(batches.size());
   for (std::size_t i = 0; i < batches.size(); ++i) {
     const auto& work = batches[i].front().work;
     if (std::holds_alternative<ExternalStep>(work) || std::holds_alternative<op::Fence>(work)) continue;
     steps[i] = steps_for(batches[i], partition.buffers, target);
-    const std::optional<std::size_t> producer = prologues[i];
-    if (!producer) continue;
-    if (auto joint =
-            with_prologue(batches[*producer].front(), batches[i], steps[i], partition.buffers, target)) {
+    for (const auto& [producer, is_shared] : prologues[i]) {
+      std::optional<FusedStep> joint = with_prologue(batches[producer].front(), is_shared, batches[i],
+                                                     steps[i], partition.buffers, target);
+      if (!joint) continue;
       steps[i] = {*std::move(joint)};
-      steps[*producer].clear();
+      steps[producer].clear();
+      break;
     }
   }
   return steps;

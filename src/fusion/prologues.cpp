@@ -23,7 +23,9 @@ bool disturbs(const Task& task, const Task& producer) {
 // Whether the task is a GEMM that uses the buffer as a factor and in no other way.
 bool only_multiplies(const Task& task, BufferId buffer) {
   const Loop* loop = loop_of(task);
-  if (loop == nullptr || !loop->segment.multiplies() || loop->segment.reads(buffer)) return false;
+  if (loop == nullptr || !loop->segment.multiplies() || loop->segment.reads(buffer) ||
+      task.writes.contains(buffer))
+    return false;
   const auto uses_otherwise = [&](TermId id) {
     const auto& product = std::get<term::Matmul>(loop->segment[id].op);
     return (product.left.buffer == buffer) == (product.right.buffer == buffer) ||
@@ -35,8 +37,8 @@ bool only_multiplies(const Task& task, BufferId buffer) {
 
 }  // namespace
 
-std::vector<std::optional<std::size_t>> find_prologues(const std::vector<std::vector<Task>>& batches,
-                                                       const Partition& partition) {
+std::vector<std::vector<Prologue>> find_prologues(const std::vector<std::vector<Task>>& batches,
+                                                  const Partition& partition) {
   std::vector<std::set<std::size_t>> users(partition.buffers.size());
   for (const Placement& output : partition.outputs) users[index_of(output.buffer)].insert(batches.size());
   for (std::size_t i = 0; i < batches.size(); ++i) {
@@ -47,7 +49,7 @@ std::vector<std::optional<std::size_t>> find_prologues(const std::vector<std::ve
     }
   }
 
-  std::vector<std::optional<std::size_t>> prologues(batches.size());
+  std::vector<std::vector<Prologue>> prologues(batches.size());
   for (std::size_t i = 0; i < batches.size(); ++i) {
     const Task& producer = batches[i].front();
     const Loop* loop = loop_of(producer);
@@ -56,33 +58,36 @@ std::vector<std::optional<std::size_t>> find_prologues(const std::vector<std::ve
       continue;
     const BufferId factor = loop->segment.stores.front().buffer;
     const std::set<std::size_t>& own = users[index_of(factor)];
-    const std::size_t user = *own.rbegin();
-    if (partition.buffers[index_of(factor)].kind != Buffer::Kind::Allocated || own != std::set{i, user} ||
-        user == i || user >= std::min(batches.size(), i + most_batches_passed) ||
+    if (*own.rbegin() == i) continue;
+    const std::size_t user = *own.upper_bound(i);
+    const bool is_shared = partition.buffers[index_of(factor)].kind != Buffer::Kind::Allocated ||
+                           own.size() > 2 || loop->segment.reads(factor);
+    if (user >= std::min(batches.size(), i + most_batches_passed) ||
         !std::ranges::all_of(batches[user], [&](const Task& task) { return only_multiplies(task, factor); }))
       continue;
     const auto is_quiet = [&](const std::vector<Task>& batch) {
       return std::ranges::none_of(batch, [&](const Task& task) { return disturbs(task, producer); });
     };
-    if (std::ranges::all_of(std::span(batches).subspan(i + 1, user - i), is_quiet)) prologues[user] = i;
+    if (std::ranges::all_of(std::span(batches).subspan(i + 1, user - i), is_quiet))
+      prologues[user].insert(prologues[user].begin(), {i, is_shared});
   }
   return prologues;
 }
 
-std::optional<FusedStep> with_prologue(const Task& producer, const std::vector<Task>& gemms,
+std::optional<FusedStep> with_prologue(const Task& producer, bool is_shared, const std::vector<Task>& gemms,
                                        const std::vector<FusedStep>& apart,
                                        const std::vector<Buffer>& buffers, const Target& target) {
   const Loop& loop = std::get<Loop>(producer.work);
   std::vector<Schedule> schedules;
   std::set<int> origins = loop.origins;
-  Expr bytes = bytes_moved(loop.segment, buffers) - 2 * bytes_stored(loop.segment);
+  Expr bytes = bytes_moved(loop.segment, buffers) - (is_shared ? 1 : 2) * bytes_stored(loop.segment);
   for (const FusedStep& step : apart) {
     schedules.push_back(step.schedule);
     origins.insert(step.origins.begin(), step.origins.end());
     bytes += step.bytes_moved;
   }
   std::optional<Schedule> schedule =
-      matmul::schedule_with_prologue(loop.segment, gemms_of(gemms), schedules, target);
+      matmul::schedule_with_prologue(loop.segment, is_shared, gemms_of(gemms), schedules, target);
   if (!schedule) return {};
   origins.erase(-1);
   return FusedStep{*std::move(schedule), {origins.begin(), origins.end()}, bytes};

@@ -27,6 +27,7 @@ SEARCHES = {
     "windows": "random_windows",
     "special_products": "random_special_products",
     "losses": "random_losses",
+    "prologues": "random_prologues",
     "selections": "random_selections",
     "sorts": "random_sorts",
     "awkward": "random_awkward",

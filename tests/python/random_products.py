@@ -84,6 +84,7 @@ PROLOGUES = [
 class Writer:
     beginnings = None  # All.
     targets = ("few", "few", "few", "sm_90", "sm_80", "sm_120", "tiny")
+    plans = (None, 1, 2, 3, 4, 5, 6)
     modes = (*["generated"] * 6, "auto", "auto", "library")
 
     def __init__(self, chance, device):
@@ -324,7 +325,7 @@ def run(name, options, make_writer=Writer):
     fn, args, where = scope["fn"], writer.args, []
     target = {
         "device": chance.choice([None] if options.gpu else writer.targets),
-        "plan": chance.choice([None, 1, 2, 3, 4, 5, 6]),
+        "plan": chance.choice(writer.plans),
         "wide_offsets": chance.random() < 0.1,
     }
     settings = {"matmul": chance.choice(writer.modes)}

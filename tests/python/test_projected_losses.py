@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import random_losses
 import warpweld
-from harness import BF16, check, compile
+from harness import BF16, check, compile, largest_allocation
 from warpweld._testing import overrides
 from warpweld.frontend import epilogues
 
@@ -26,13 +26,15 @@ def projected(loss):
     return lambda x, w, labels: loss(F.linear(x, w), labels)
 
 
-def explain(loss, tokens, backward):
+def explain(loss, tokens, backward, classes=128256, matmul="auto"):
     x, w = (
         torch.empty(rows, 2048, dtype=BF16, device="meta", requires_grad=backward)
-        for rows in (tokens, 128256)
+        for rows in (tokens, classes)
     )
     labels = torch.empty(tokens, dtype=torch.int64, device="meta")
-    return warpweld.explain(projected(loss), x, w, labels, backward=backward, arch="sm_90")
+    return warpweld.explain(
+        projected(loss), x, w, labels, backward=backward, arch="sm_90", options={"matmul": matmul}
+    )
 
 
 @pytest.mark.host
@@ -52,23 +54,30 @@ def test_saved_logits_are_read_only_by_the_backward_pass():
     assert sum(kernel.bytes_moved for kernel in forward) < 2 * 128256 * (2048 + 4096 + 256)
 
 
+def bytes_outside_gemms(report):
+    return sum(kernel.bytes_moved for kernel in report.kernels if kernel.scheduler != "matmul")
+
+
 @pytest.mark.host
-def test_no_pass_goes_over_logits_that_are_computed_again(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "classes", "matmul"),
+    [
+        ("plain", 128256, "auto"),
+        ("by_hand", 128256, "auto"),
+        ("capped_smoothed_per_token", 50257, "generated"),
+    ],
+)
+def test_no_pass_goes_over_saved_logits(name, classes, matmul):
+    report = explain(LOSSES[name], 4096, backward=True, classes=classes, matmul=matmul)
+    assert bytes_outside_gemms(report) < 4096 * classes / 10
+    assert "prologue_matmul" in [kernel.name for kernel in report.kernels]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["capped_smoothed_per_token", "by_hand"])
+def test_no_pass_goes_over_logits_that_are_computed_again(monkeypatch, name):
     monkeypatch.setattr(epilogues, "MOST_SAVED_LOGIT_BYTES", 0)
-    report = explain(LOSSES["capped_smoothed_per_token"], 2048, backward=True)
-    passes = [kernel for kernel in report.kernels if kernel.scheduler != "matmul"]
-    assert sum(kernel.bytes_moved for kernel in passes) < 2048 * 128256 / 10
-
-
-def largest_allocation(step):
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True, acc_events=True) as profile:
-        step()
-    return max(
-        max(event.cpu_memory_usage, event.device_memory_usage)
-        for event in profile.events()
-        if "empty" in event.name or event.name == "[memory]"
-    )
+    assert bytes_outside_gemms(explain(LOSSES[name], 2048, backward=True)) < 2048 * 128256 / 10
 
 
 @each_loss

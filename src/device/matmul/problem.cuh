@@ -60,6 +60,7 @@ struct Form {
   Summing summing = Summing::Plain;
   Scaling scaling = Scaling::None;
   Gathered gathered = Gathered::Neither;
+  bool computes_left = false;  // See prologue.cuh.
 };
 
 // An element of an operand. `index` is its row in the left one, and its column in the right one or in a bias.

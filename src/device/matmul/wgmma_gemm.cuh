@@ -6,6 +6,7 @@
 #include "matmul/dealer.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/gather.cuh"
+#include "matmul/prologue.cuh"
 #include "matmul/promotion.cuh"
 #include "shared_memory.cuh"
 #include "tensor_copy.cuh"
@@ -44,9 +45,11 @@ class WgmmaGemm {
   template <class... Problems>
   __device__ __forceinline__ static void run(const Problems&... problems) {
     constexpr bool gathers = (Problems::gathers || ...);
-    static_assert(!gathers || sizeof...(Problems) == 1);
-    WgmmaGemm block(dynamic_shared_memory(), gathers);
-    specialise_warps<2, gathers ? 4 : 1>(
+    constexpr bool computes = (Problems::FirstPass::form.computes_left || ...);
+    static_assert(!(gathers || computes) || sizeof...(Problems) == 1);
+    WgmmaGemm block(dynamic_shared_memory(), gathers, computes);
+    constexpr int producer_warps = gathers ? 4 : computes ? 8 : 1;
+    specialise_warps<2, producer_warps>(
         [&] {
           if constexpr (gathers) {
             const int warp = uniform(threadIdx.x % 128 / 32);
@@ -60,7 +63,7 @@ class WgmmaGemm {
   }
 
  private:
-  __device__ __forceinline__ explicit WgmmaGemm(SharedAddress memory, bool gathers)
+  __device__ __forceinline__ WgmmaGemm(SharedAddress memory, bool gathers, bool computes)
       : ring_(memory, memory + barriers_start),
         turns_(memory + barriers_start + Stages::barrier_bytes),
         dealer_(memory + dealer_start) {
@@ -70,7 +73,7 @@ class WgmmaGemm {
 #pragma unroll
       for (int stage = 0; stage < C.stages; ++stage) barrier_init(landed(stage), gathering_threads);
     }
-    ring_.initialise(4 * C.groups_on_tile(), gathers ? 2 : 1);
+    ring_.initialise(4 * C.groups_on_tile(), gathers ? 2 : computes ? 1 + 4 : 1);
   }
 
   __device__ __forceinline__ Barrier turn_of(int group) const { return Barrier(turns_ + 8 * group); }
@@ -117,11 +120,19 @@ class WgmmaGemm {
 
   template <class Problem, class P>
   __device__ __forceinline__ void load(const Problem& problem, const P& pass, const Tile& tile) {
-    constexpr bool loads_left = P::form.gathered != Gathered::Left,
+    constexpr bool loads_left = P::form.gathered != Gathered::Left && !P::form.computes_left,
                    loads_right = P::form.gathered != Gathered::Right;
     const Steps steps = problem.steps(pass, tile);
 #pragma unroll 1
     for (int step = steps.first; step < steps.first + steps.count; ++step) {
+      if constexpr (P::form.computes_left) {
+        const u32 warp = uniform(threadIdx.x / 32), first_warp = 8 + turns_seen_++ % 2 * 4;
+        if (warp - first_warp < 4) compute_left<C>(pass, tile, step, ring_);
+        if (warp != first_warp) {
+          ring_.advance();
+          continue;
+        }
+      }
       const bool draws = C.deals && step == steps.first + max(steps.count - 2, 0);
       [[maybe_unused]] const u32 drawn = draws ? dealer_.draw(problem.groups.dealt) : 0;
       ring_.fill((loads_left * C.rows + loads_right * C.columns) * 128, [&](SharedAddress stage,
@@ -269,7 +280,7 @@ class WgmmaGemm {
   // the ring.
   template <class Problem>
   __device__ __forceinline__ bool await_turn(const Problem& problem, const Tile& tile, int group) {
-    const u32 turn = tiles_seen_++;
+    const u32 turn = turns_seen_++;
     if (turn % 2 == group) {
       barrier_wait(turn_of(group), (turn + 1) / 2 % 2 ^ 1);
       return true;
@@ -360,9 +371,15 @@ class WgmmaGemm {
 #pragma unroll
       for (int slab = 0; slab < C.slabs(); ++slab) {
         if constexpr (is_narrow<typename P::Type>) {
-          wgmma<typename P::Type, left, right>(sums[slab],
-                                               left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
-                                               right == Major::K ? b.from(0, k) : b.from(k, 0), add || k > 0);
+          // ptxas takes no instruction that needs more registers than a thread starts with.
+          constexpr int width = P::form.computes_left && C.columns > 192 ? C.columns / 2 : C.columns;
+#pragma unroll
+          for (int column = 0; column < C.columns; column += width) {
+            wgmma<typename P::Type, left, right>(
+                reinterpret_cast<float (&)[width / 2]>(sums[slab][column / 2]),
+                left == Major::K ? a.from(64 * slab, k) : a.from(k, 64 * slab),
+                right == Major::K ? b.from(column, k) : b.from(k, column), add || k > 0);
+          }
         } else {
           WgmmaOfBytes<C.columns>::template start<typename P::Type, typename P::RightType>(
               sums[slab], a.from(64 * slab, k).bits(), b.from(0, k).bits(), add || k > 0);
@@ -379,7 +396,7 @@ class WgmmaGemm {
   const SharedAddress turns_;
   Dealer<C.cluster> dealer_;
   u32 unit_ = blockIdx.x / C.cluster;
-  u32 tiles_seen_ = 0;
+  u32 turns_seen_ = 0;  // Tiles, of consumers in ping-pong. Steps, of warpgroups that compute an operand.
 };
 
 }  // namespace ww::gemm

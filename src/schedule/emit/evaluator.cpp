@@ -11,6 +11,8 @@
 namespace warpweld {
 namespace {
 
+constexpr DeviceName lane_at{"pack.cuh", "lane_at"};
+
 DeviceName atomic_for(Scattering scattering) {
   if (scattering == Scattering::Product) return {"atomics.cuh", "scatter_product"};
   return {"atomics.cuh", scattering == Scattering::Sum ? "scatter_sum" : "scatter_max"};
@@ -70,6 +72,24 @@ std::optional<Expr> Evaluator::bits_of_index(const Term& term, ScalarOp op, cons
   return (modulus & constant->bits) == 0 ? std::optional(at(place, index->value) % modulus) : std::nullopt;
 }
 
+// Whether a lane's position is one number for all lanes, as a target is among classes. To find that number's
+// lane once takes a third of the instructions that 64 bits take in each.
+std::optional<Value> Evaluator::compare_with_lane(const Term& term, ScalarOp op, const Place& place) {
+  if (op != ScalarOp::Equal || place.width() < 4) return {};
+  for (const int side : {0, 1}) {
+    const Term &own = segment()[term.operands[side]], &other = segment()[term.operands[1 - side]];
+    const auto* index = own.as<term::Index>();
+    if (index == nullptr || own.dtype != DType::Int64 || !own.inputs.empty() ||
+        other.axes.meets(place.lane_axes()))
+      continue;
+    const Expr position = at(place, index->value), first = place.at_lane(position, 0);
+    if (position != first + place.lane) continue;
+    const Value lane = b().function(lane_at)({(*this)[term.operands[1 - side]], index_value(own, first)});
+    return infix(lane, "==", b().integer(place.lane, DType::Int32));
+  }
+  return {};
+}
+
 Value Evaluator::compute(const Term& term, const Place& place) {
   std::vector<Value> operands;
   for (const TermId operand : term.operands) operands.push_back((*this)[operand]);
@@ -87,6 +107,7 @@ Value Evaluator::compute(const Term& term, const Place& place) {
                 {operands.front(), b().integer(op.extent), lane_is_live(place, at(place, op.condition))});
           },
           [&](const term::Elementwise& op) {
+            if (const std::optional<Value> is_lane = compare_with_lane(term, op.op, place)) return *is_lane;
             const std::optional<Expr> bits = bits_of_index(term, op.op, place);
             return bits ? index_value(segment()[term.operands[0]], *bits) : arithmetic();
           },

@@ -67,6 +67,8 @@ class Evaluator {
   };
   void run(const Place& place, const Work& work) const;
 
+  TermId before_rounding(TermId id, DType dtype) const;  // A store or a pack rounds by itself.
+
   Value mask_of(const Place& place, const Expr& condition = 1);
   Value lane_is_live(const Place& place, const Expr& condition);
   Value lane_is_live(const Place& place, const Expr& condition, int lane);
@@ -105,10 +107,10 @@ class Evaluator {
   void emit(TermId id, const Place& place);
   Value compute(const Term& term, const Place& place);
   std::optional<Expr> bits_of_index(const Term& term, ScalarOp op, const Place& place);
+  std::optional<Value> compare_with_lane(const Term& term, ScalarOp op, const Place& place);
   void compute_pairs(const std::vector<TermId>& roots, const Place& place);
   Value pack_of(TermId id, DType dtype, const Place& place);
   std::optional<Value> pack_of_choice(const Term& term, DType dtype, const Place& place);
-  TermId before_rounding(TermId id, DType dtype) const;  // A store or a pack rounds by itself.
   Value index_value(const Term& term, const Expr& value);
   void store_element(const Store& store, const Location& location, const Value& value);
   void scatter(const Store& store, const Place& place);

@@ -17,6 +17,10 @@ constexpr double fill_cycles = 5300;     // Until a block's first stage has arri
 constexpr double cluster_cycles = 1700;  // For its blocks to meet, at the start and at the end.
 constexpr double rounding_cycles = 120;  // From a tile's last product to the next one's first.
 
+// A step with a prologue: its wait for memory, its instructions in a cycle, and the share of the products'
+// time that shows.
+constexpr double prologue_wait_cycles = 600, prologue_instruction_rate = 58, prologue_product_share = 0.5;
+
 constexpr double straddling_loads = 2.4;     // The cost of lines of an operand that start inside cache lines.
 constexpr double narrow_stores = 1.5;        // That of pieces that fill half of one.
 constexpr double multicast_loads = 0.65;     // That of an operand that two blocks share.
@@ -47,7 +51,7 @@ double access_instructions(const Work& work, const Access& access, Facts& facts)
     return access.axes == work.segment.all() ? 64 : 4;
   if (is_aligned(at_start_of(Axes::only(columns.back()), access.offset), work.width, facts))
     return 0.75 + 4.0 / work.width;
-  return access.is_store() ? 24 : 3;
+  return !access.is_store() ? 3 : work.stores_singly ? 6 : 24;
 }
 
 // Widening is free. Arithmetic on pairs rounds by itself, and so saves half of its own instruction.
@@ -77,6 +81,22 @@ double epilogue_instructions(const Work& work, Facts& facts) {
     }
   }
   for (const Access& access : accesses_of(segment, facts)) count += access_instructions(work, access, facts);
+  return count;
+}
+
+// For each element of the left factor.
+double prologue_instructions(const Producer& producer, Facts& facts) {
+  const Segment& segment = producer.segment;
+  double count = producer.is_stored ? 3 : 0;
+  for (const Term& term : segment.terms) {
+    if (!term.axes.contains(Producer::position_axis)) continue;
+    const auto* elementwise = term.as<term::Elementwise>();
+    const auto* load = term.as<term::Load>();
+    const bool is_shifted =
+        load != nullptr &&
+        !is_aligned(at_start_of(Axes::only(Producer::position_axis), load->offset), 8, facts);
+    count += elementwise != nullptr ? traits(elementwise->op).cost : is_shifted ? 9 : 1;
+  }
   return count;
 }
 
@@ -117,6 +137,19 @@ struct Demand {
   }
 };
 
+// Each warpgroup that computes waits for its loads first, and then has too few warps to issue at full rate.
+void add_producer(const Work& work, const Tiling& tiling, Facts& facts, Demand& demand) {
+  const Producer& producer = work.producer.value();
+  const Pass& pass = work.passes.front();
+  const Sizes sizes = sizes_of(work.geometry, work.leader(pass), facts);
+  const double steps = std::ceil(sizes.depth / work.step_depth(pass) / tiling.splits);
+  const double instructions = tiling.rows * work.step_depth(pass) * prologue_instructions(producer, facts);
+  demand.main_cycles = demand.main_cycles * prologue_product_share +
+                       steps * (prologue_wait_cycles + instructions / prologue_instruction_rate);
+  const double left_bytes = sizes.rows * sizes.depth * sizes.element_bytes;
+  demand.bytes += access_bytes(producer.segment, facts) - left_bytes * (producer.is_stored ? 1 : 2);
+}
+
 Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
   Facts& facts = target.facts;
   Demand demand{.units = modelled_units(work, tiling, facts)};
@@ -126,6 +159,7 @@ Demand demand_of(const Work& work, const Tiling& tiling, const Target& target) {
         step_cycles(work, pass, tiling, facts) * std::ceil(own.depth / work.step_depth(pass) / tiling.splits);
     demand.bytes += factor_bytes(own, work.parts());
   }
+  if (work.producer) add_producer(work, tiling, facts, demand);
   if (tiling.skeleton == Skeleton::PingPong) demand.hiding_cycles = demand.main_cycles;
   const double part_columns = static_cast<double>(tiling.columns) / work.parts();
   if (tiling.skeleton == Skeleton::Deferred) {
@@ -204,6 +238,7 @@ double gemm_microseconds(const std::vector<Problem>& problems, const Target& tar
     exposed += demand.units * demand.exposed_cycles(tiling);
     last_epilogue = demand.instructions / instructions_alone * (tiling.shares_tile() ? 1 : 1.25);
     bytes += demand.bytes;
+    follow_up += launch_microseconds * static_cast<double>(problem.work->checks.size());
     follow_up += demand.follow_up_bytes == 0 ? 0 : pass_microseconds(demand.follow_up_bytes, target.device);
   }
   const double turns = units / std::floor(target.device.multiprocessors / (1.0 * tiling.cluster));
@@ -211,8 +246,11 @@ double gemm_microseconds(const std::vector<Problem>& problems, const Target& tar
   const double waves =
       problems.front().work->has_groups_of_rows() ? std::max(turns + 0.5, 1.0) : std::ceil(turns);
   const double compute = (waves * main + (waves - 1) * exposed) / units + last_epilogue;
-  const double cycles =
-      overlapped(compute, memory_cycles(bytes, target.device)) + (tiling.cluster > 1 ? cluster_cycles : 0);
+  const double memory = memory_cycles(bytes, target.device);
+  // A prologue's steps have the wait for memory in them.
+  const double both = problems.front().work->producer ? std::max(compute, memory / pass_memory_share)
+                                                      : overlapped(compute, memory);
+  const double cycles = both + (tiling.cluster > 1 ? cluster_cycles : 0);
   return launch_microseconds + (fill_cycles + cycles) / cycles_per_microsecond + follow_up;
 }
 

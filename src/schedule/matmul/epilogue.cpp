@@ -45,7 +45,8 @@ class EpilogueWriter {
         threads_across_(steps_go_across_ ? warp_size / piece_rows : vectors_across_),
         pieces_across_(tiling.columns / work.parts() / tiling.piece_columns),
         step_(b_.counter("step", piece_rows * vectors_across_ / warp_size)),
-        combines_(segment_.find<term::Combine>()) {
+        combines_(work.reduction == Reduction::None ? std::vector<TermId>()
+                                                    : segment_.find<term::Combine>()) {
     for (const Store& store : segment_.stores)
       (is_partial(segment_, store) ? partials_ : each_point_).stores.push_back(store);
     for (const TermId id : combines_) each_point_.roots.push_back(segment_[id].operands.front());
@@ -288,6 +289,27 @@ class EpilogueWriter {
   std::optional<Value> mask_;    // Of those that exist, if they come from several steps.
 };
 
+// Both sweeps go over the same staged piece.
+EmittedEpilogue in_two_sweeps(Emitter& emitter, const Work& work, const Tiling& tiling) {
+  Work storing = work, reducing = work;
+  storing.reduction = Reduction::None;
+  storing.width = 1;
+  std::erase_if(storing.segment.stores, [&](const Store& store) { return is_partial(work.segment, store); });
+  std::erase_if(reducing.segment.stores,
+                [&](const Store& store) { return !is_partial(work.segment, store); });
+  const auto write = [&](const Work& sweep) {
+    Emitter own(sweep.segment, emitter, sweep.width);
+    return EpilogueWriter(own, sweep, tiling).run();
+  };
+  const EmittedEpilogue stores = write(storing), reductions = write(reducing);
+  const auto both = [&] {
+    emitter.b.evaluate(stores.apply({word("piece"), braces()}));
+    emitter.b.evaluate(reductions.apply({word("piece"), word("fetched")}));
+  };
+  return {reductions.fetch,
+          emitter.b.procedure("apply", {{"const gemm::Piece&", "piece"}, {"const auto&", "fetched"}}, both)};
+}
+
 }  // namespace
 
 Value fetched_field(Value fetched, std::size_t position) {
@@ -296,7 +318,8 @@ Value fetched_field(Value fetched, std::size_t position) {
 }
 
 EmittedEpilogue emit_epilogue(Emitter& emitter, const Work& work, const Tiling& tiling) {
-  return EpilogueWriter(emitter, work, tiling).run();
+  return work.stores_singly ? in_two_sweeps(emitter, work, tiling)
+                            : EpilogueWriter(emitter, work, tiling).run();
 }
 
 }  // namespace warpweld::matmul

@@ -110,6 +110,7 @@ Cut cut_at_splits(const Work& work, int splits, std::vector<Buffer>& buffers, co
   cut.gemm.segment = std::move(gemm).finish();
   cut.gemm.geometry.split_axis = cut.gemm.segment.all().last();
   cut.gemm.reduction = Reduction::None;
+  cut.gemm.stores_singly = false;
   cut.gemm.width = work.geometry.columns.axes.empty() ? 1 : 4;
 
   const auto add_up = [&](SegmentBuilder& builder, TermId id) {

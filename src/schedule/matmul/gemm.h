@@ -1,5 +1,5 @@
-// GEMMs together with the loops that store their factors for them alone. With few rows those loops run inside
-// the GEMM's kernel, and their buffers never exist. Any other plan runs them first.
+// GEMMs together with the loops that store their factors. Some plans run those loops inside the GEMM's
+// kernel, and the others run them first.
 #pragma once
 
 #include <optional>
@@ -25,9 +25,10 @@ std::optional<double> decoding_microseconds(const Gemm& gemm, const Target& targ
 std::optional<Schedule> schedule_together(std::span<const Gemm> gemms, const std::vector<Schedule>& apart,
                                           const Target& target);
 
-// One launch for GEMMs and the loop that stores their left factor. None unless it is expected to beat that
-// loop and then the schedules `apart`.
-std::optional<Schedule> schedule_with_prologue(const Segment& producer, std::span<const Gemm> gemms,
+// GEMMs with the loop that makes their factor as a prologue, which stores it only if it `is_shared` with
+// other kernels. None unless that is expected to beat the loop and then the schedules `apart`.
+std::optional<Schedule> schedule_with_prologue(const Segment& producer, bool is_shared,
+                                               std::span<const Gemm> gemms,
                                                const std::vector<Schedule>& apart, const Target& target);
 
 }  // namespace warpweld::matmul

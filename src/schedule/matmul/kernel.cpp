@@ -5,6 +5,7 @@
 #include "kernel/device_names.h"
 #include "schedule/matmul/cost.h"
 #include "schedule/matmul/epilogue.h"
+#include "schedule/matmul/prologue.h"
 
 namespace warpweld::matmul {
 namespace {
@@ -120,23 +121,26 @@ class ProblemWriter {
     const term::Gather* gather = work_.gather();
     const std::string_view gathered = gather == nullptr ? "Neither" : gather->is_of_left ? "Left" : "Right";
     std::vector<Value> arguments = {
-        count(leader.depth), gathered == "Left" ? rows_of("left", leader.left) : source("left", left, leader),
+        count(leader.depth),
+        work_.producer       ? emit_prologue(emitter_, work_, tiling_)
+        : gathered == "Left" ? rows_of("left", leader.left)
+                             : source("left", left, leader),
         gathered == "Right" ? rows_of("right", leader.right) : source("right", right, leader)};
     const bool has_bias = work_.has_bias(pass);
     const bool is_of_rows = leader.bias && axes_in(leader.bias->offset).meets(work_.geometry.rows.set());
     if (has_bias) arguments.push_back(bias(pass, is_of_rows ? left.side : right.side));
     if (leader.scales && !has_bias) arguments.push_back(word("gemm::Nothing{}"));
     if (leader.scales) arguments.push_back(scales(pass));
-    const std::string form =
-        concat("gemm::Form{.left_is_k_major = ", spelling(left.is_k_major),
-               ", .right_is_k_major = ", spelling(right.is_k_major), ", .box_columns = ", right.box_extent,
-               ", .is_rounded = ", spelling(work_.is_rounded(pass)), ", .bias = gemm::Bias::",
-               !has_bias    ? "None"
-               : is_of_rows ? "OfRows"
-                            : "OfColumns",
-               ", .summing = gemm::Summing::", summing_of(work_, pass),
-               ", .scaling = gemm::Scaling::", scaling_of(work_, pass),
-               ", .gathered = gemm::Gathered::", gathered, "}");
+    const std::string form = concat(
+        "gemm::Form{.left_is_k_major = ", spelling(left.is_k_major),
+        ", .right_is_k_major = ", spelling(right.is_k_major), ", .box_columns = ", right.box_extent,
+        ", .is_rounded = ", spelling(work_.is_rounded(pass)), ", .bias = gemm::Bias::",
+        !has_bias    ? "None"
+        : is_of_rows ? "OfRows"
+                     : "OfColumns",
+        ", .summing = gemm::Summing::", summing_of(work_, pass),
+        ", .scaling = gemm::Scaling::", scaling_of(work_, pass), ", .gathered = gemm::Gathered::", gathered,
+        work_.producer ? ", .computes_left = true" : "", "}");
     return b_.constant("pass", "auto",
                        b_.function(make_pass, type_of(leader.factor_dtype), type_of(leader.right_dtype),
                                    type_of(work_.segment[pass.products.front()].dtype), form)(arguments));
@@ -285,9 +289,9 @@ class ProblemWriter {
 std::string name_of(const std::vector<Problem>& problems) {
   const Work& work = *problems.front().work;
   const bool has_bias = work.has_bias(work.passes.front()) || work.has_bias(work.passes.back());
-  return concat(work.gather() != nullptr ? "gather_" : "", work.groups() ? "grouped_" : "",
-                problems.size() > 1 ? "matmuls" : "matmul", work.parts() > 1 ? "_pair" : "",
-                work.passes.size() > 1 ? "_and_matmul" : "",
+  return concat(work.producer ? "prologue_" : "", work.gather() != nullptr ? "gather_" : "",
+                work.groups() ? "grouped_" : "", problems.size() > 1 ? "matmuls" : "matmul",
+                work.parts() > 1 ? "_pair" : "", work.passes.size() > 1 ? "_and_matmul" : "",
                 problems.front().tiling.splits > 1 ? "_split_k" : "", has_bias ? "_bias" : "");
 }
 
@@ -298,9 +302,13 @@ KernelSource emit_kernel(const std::vector<Problem>& problems, const Target& tar
   const auto& [first, tiling] = problems.front();
   Target for_all = target;
   for_all.force_wide_offsets = std::ranges::any_of(problems, [&](const Problem& each) {
-    return choose_index_dtype(each.work->segment, target, buffers) == DType::Int64;
+    const auto is_wide = [&](const Segment& own) {
+      return choose_index_dtype(own, target, buffers) == DType::Int64;
+    };
+    return is_wide(each.work->segment) || (each.work->producer && is_wide(each.work->producer->segment));
   });
-  Emitter emitter(first->segment, for_all, buffers, tiling.threads(), first->width);
+  Emitter emitter(first->segment, for_all, buffers, tiling.threads() + (first->producer ? 128 : 0),
+                  first->width);
   KernelBuilder& b = emitter.b;
   const bool unrolls = problems.size() == 1 && is_worth_unrolling(problems.front(), target);
   const Value config =

@@ -48,7 +48,7 @@ std::vector<Plan> shared_tile_plans(std::span<const Gemm> gemms, const Target& t
     std::variant<Work, Refusal> found = find_work(gemm.segment, target.facts);
     auto* work = std::get_if<Work>(&found);
     if (work == nullptr || work->reduction != Reduction::None || work->gather() != nullptr ||
-        !gemm.decoders.empty())
+        !work->checks.empty() || !gemm.decoders.empty())
       return {};
     works->push_back(std::move(*work));
   }

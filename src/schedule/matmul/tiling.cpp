@@ -93,7 +93,14 @@ bool suits_dtype(const Work& work, const Pass& pass, const Tiling& tiling, const
   return !product.is_promoted || tiling.skeleton != PingPong;
 }
 
+// With a second column of tiles, each element would be computed twice.
+bool suits_producer(const Work& work, const Tiling& tiling, Facts& facts) {
+  return tiling.skeleton == Cooperative && tiling.rows == 128 &&
+         facts.at_least(tiling.columns, work.geometry.columns.extent());
+}
+
 bool suits(const Work& work, const Tiling& tiling, const Target& target) {
+  if (work.producer && !suits_producer(work, tiling, target.facts)) return false;
   const int part_columns = tiling.columns / work.parts();
   const auto suits_pass = [&](const Pass& pass) { return suits_dtype(work, pass, tiling, target); };
   const bool splits_panels = std::ranges::any_of(work.passes, [&](const Pass& pass) {
@@ -119,12 +126,13 @@ bool lay_out_shared_memory(const Work& work, Tiling& tiling, const Device& devic
   const auto lay_out = [&](int piece_columns) {
     tiling.piece_columns = piece_columns;
     tiling.staging_bytes = piece_columns * bytes_of_column;
-    tiling.stages = tiling.uses_wgmma() ? most_stages : 3;
+    // A producer's loads wait in L1, which has what shared memory leaves.
+    tiling.stages = tiling.uses_wgmma() && !work.producer ? most_stages : 3;
     while (tiling.stages > 0 && tiling.shared_bytes() > device.shared_bytes_per_block) --tiling.stages;
     return tiling.stages;
   };
   // Wide pieces store whole cache lines, but are not worth a stage.
-  const bool may_be_wide = work.width == 8 && tiling.splits == 1 &&
+  const bool may_be_wide = work.width == 8 && !work.stores_singly && tiling.splits == 1 &&
                            (tiling.skeleton != Deferred || work.is_promoted()) &&
                            tiling.columns / work.parts() % 64 == 0 && bytes_of_column <= 64;
   const int stages = lay_out(32);

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "schedule/access.h"
+#include "schedule/matmul/checks.h"
 
 namespace warpweld::matmul {
 namespace {
@@ -144,16 +145,17 @@ bool biases_fit(const Work& work, const std::vector<TermId>& products) {
   return !is_of_rows || (!axes.meets(work.geometry.columns.set()) && products.size() == 1);
 }
 
-// Whether the work at each point needs a term of this kind. What follows from reductions is not part of it.
+// Those that the work at each point needs. What follows from reductions is not part of it.
 template <class Kind>
-bool epilogue_has(const Segment& segment) {
+std::vector<TermId> in_epilogue(const Segment& segment) {
   std::vector<TermId> roots;
   for (const Store& store : segment.stores) {
     if (store.domain == segment.all()) roots.push_back(store.value);
   }
   for (const TermId id : segment.find<term::Combine>()) roots.push_back(segment[id].operands.front());
-  return std::ranges::any_of(needed_for(segment, roots, {}),
-                             [&](TermId id) { return segment[id].as<Kind>() != nullptr; });
+  std::vector<TermId> terms = needed_for(segment, roots, {});
+  std::erase_if(terms, [&](TermId id) { return segment[id].as<Kind>() == nullptr; });
+  return terms;
 }
 
 std::optional<Refusal> find_reduction(Work& work) {
@@ -172,7 +174,7 @@ std::optional<Refusal> find_reduction(Work& work) {
     if (traits(combine.reducer).state_values > 1 && combine.reducer != Reducer::MaxAndSumExp)
       return Refusal{concat("tiles cannot join their ", traits(combine.reducer).name)};
   }
-  if (epilogue_has<term::Combine>(segment)) return Refusal{"the result of a reduction is used again"};
+  if (!in_epilogue<term::Combine>(segment).empty()) return Refusal{"the result of a reduction is used again"};
   const Axes rows = work.geometry.rows.set(), columns = work.geometry.columns.set();
   if (along.covers(columns)) {
     work.reduction = Reduction::OfRows;
@@ -185,18 +187,32 @@ std::optional<Refusal> find_reduction(Work& work) {
 }
 
 // Rows that start off a boundary are best stored with neighbouring elements in neighbouring threads.
-int choose_width(const Work& work, Facts& facts) {
+void choose_width(Work& work, Facts& facts) {
   const Side& columns = work.geometry.columns;
-  if (columns.axes.empty()) return 1;
+  if (columns.axes.empty()) return;
   const Access store = largest_store(work.segment, facts);
-  if (store.axes != work.segment.all()) return 8;
-  const int width = size_of(store.dtype) > 2 ? 4 : 8;
-  if (work.reduction != Reduction::None) return width;
-  Side innermost = {{columns.axes.back()}, {columns.extents.back()}};
-  const bool is_vectorised = stride_of(store.offset, Role::Axis, columns.axes.back()) == 1 &&
-                             is_aligned(at_start_of(innermost.set(), store.offset), width, facts) &&
-                             (columns.axes.size() == 1 || facts.is_multiple(innermost.extent(), width));
-  return is_vectorised ? width : 1;
+  const bool is_whole = store.axes == work.segment.all();
+  work.width = is_whole && size_of(store.dtype) > 2 ? 4 : 8;
+  if (!is_whole) return;
+  const Side innermost = {{columns.axes.back()}, {columns.extents.back()}};
+  const bool is_along_columns = stride_of(store.offset, Role::Axis, columns.axes.back()) == 1;
+  if (is_along_columns && is_aligned(at_start_of(innermost.set(), store.offset), work.width, facts) &&
+      (columns.axes.size() == 1 || facts.is_multiple(innermost.extent(), work.width)))
+    return;
+  if (work.reduction == Reduction::None) {
+    work.width = 1;
+  } else {
+    const auto is_read_too = [&](const Store& each) { return work.segment.reads(each.buffer); };
+    work.stores_singly = is_along_columns && major_load_bytes(work.segment) == 0 &&
+                         std::ranges::none_of(work.segment.stores, is_read_too);
+  }
+}
+
+void place_checks(Work& work) {
+  const std::vector<TermId> checks = in_epilogue<term::Checked>(work.segment);
+  if (std::optional<Segment> taken = take_checks(work.segment, checks))
+    work.checks.push_back(*std::move(taken));
+  work.checks_indices = !checks.empty() && work.checks.empty();
 }
 
 }  // namespace
@@ -226,19 +242,21 @@ bool is_loadable(const term::Factor& factor, const Side& side, const Storage& st
   return facts.is_multiple(storage.pitch, unit) && is_aligned(line_start, unit, facts);
 }
 
-std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts) {
+std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts, std::optional<BufferId> left) {
   const std::vector<TermId> products = segment.find<term::Matmul>();
   std::variant<Geometry, Refusal> geometry = find_geometry(segment, products, facts);
   if (auto* refusal = std::get_if<Refusal>(&geometry)) return std::move(*refusal);
   Work work{segment, std::get<Geometry>(std::move(geometry)), {}};
-  if (is_better_swapped(segment, products, work.geometry, facts)) work.swap_sides();
+  if (left ? product_at(segment, products.front()).right.buffer == left
+           : is_better_swapped(segment, products, work.geometry, facts))
+    work.swap_sides();
   join_short_runs(work, products);
   if (std::optional<Refusal> refusal = find_passes(work, products, facts)) return *std::move(refusal);
   if (!biases_fit(work, products)) return Refusal{"its biases run along both rows and columns"};
   if (std::optional<Refusal> refusal = find_reduction(work)) return *std::move(refusal);
   if (!groups_fit(work, products)) return Refusal{"its tiles would not each lie in one group"};
-  work.width = choose_width(work, facts);
-  work.checks_indices = epilogue_has<term::Checked>(segment);
+  choose_width(work, facts);
+  place_checks(work);
   return work;
 }
 

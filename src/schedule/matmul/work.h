@@ -21,14 +21,25 @@ enum class Reduction : std::uint8_t {
   OfColumns,  // Along all rows: a warp leaves one for each of its columns.
 };
 
+// The loop that computes the left factor inside the kernel.
+struct Producer {
+  Segment segment;
+  bool is_stored;  // For other kernels.
+
+  static constexpr int line_axis = 0, position_axis = 1;  // The factor's lines, and the places in them.
+};
+
 struct Work {
   Segment segment;  // With factors swapped, if that makes the largest store run along the columns.
   Geometry geometry;
   std::vector<Pass> passes;  // One or two, with as many products each.
   Reduction reduction = Reduction::None;
-  int short_run = 0;            // If the columns are several runs, a length that divides each.
-  int width = 1;                // Of the epilogue's vectors.
-  bool checks_indices = false;  // The call that reports a bad one makes ptxas serialise all wgmma.
+  int short_run = 0;                 // If the columns are several runs, a length that divides each.
+  int width = 1;                     // Of the epilogue's vectors.
+  bool checks_indices = false;       // In the epilogue itself, which rules out wgmma.
+  bool stores_singly = false;        // In a sweep of their own, while a reduction takes vectors.
+  std::vector<Segment> checks = {};  // See checks.h.
+  std::optional<Producer> producer = {};
 
   int parts() const { return static_cast<int>(passes.front().products.size()); }
   const term::Matmul& leader(const Pass& pass) const { return product_at(segment, pass.products.front()); }
@@ -45,7 +56,9 @@ struct Work {
   static constexpr int scaled_block = 128;
 };
 
-std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts);
+// With `left`, the factor in that buffer becomes the left one.
+std::variant<Work, Refusal> find_work(const Segment& segment, Facts& facts,
+                                      std::optional<BufferId> left = {});
 
 // Whether TMA and cp.async can load it: each of its lines starts on a 16-byte boundary.
 bool is_loadable(const term::Factor& factor, const Side& side, const Storage& storage, DType dtype,
