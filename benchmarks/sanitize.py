@@ -64,7 +64,13 @@ GROUPS = {
         _like("linear_logsumexp", (300, 72), (1001, 72)),
         _like("linear_gelu", (72, 4096), (40, 4096), (40,)),
     ],
-    "prologue": [replace(_like("gemm_4096", (16390, 2056), (72, 2056)), fn=lambda x, w: x.relu() @ w.t())],
+    "prologue": [
+        replace(
+            _like("gemm_4096", (16390, 2056), (72, 2056)),
+            name="relu_linear",
+            fn=lambda x, w: x.relu() @ w.t(),
+        )
+    ],
     "attention": [attention(1, 2, 200, 333, 40), attention(1, 2, 264, 264, 128, causal=True, train=True)],
     "long_attention": [attention(1, 1, 1030, 1030, 64, train=True)],
 }
@@ -92,11 +98,15 @@ def run_group(group: str, plans: int, dry_run: bool) -> bool:
     for workload in GROUPS[group]:
         reference = _results(workload.fn, workload.arguments(new, widen=True))
         args = [_place(a, device) for a in workload.arguments(new)]
-        kernels = warpweld.explain(workload.fn, *args, backward=workload.train).kernels
+        kernels = warpweld.explain(
+            workload.fn, *args, backward=workload.train, options={"matmul": "generated"}
+        ).kernels
         count = min(plans, max((len(kernel.plans) for kernel in kernels), default=0))
         for plan in range(count):
             with overrides(plan=plan):
-                error = relative_error(_results(compile_with("warpweld", workload.fn), args), reference)
+                error = relative_error(
+                    _results(compile_with("warpweld-generated", workload.fn), args), reference
+                )
             if error > score.LARGEST_ERROR:
                 right = False
                 print(f"{workload.name} is WRONG by {error:.0e} under plan {plan}", flush=True)
