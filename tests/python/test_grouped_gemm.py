@@ -210,6 +210,23 @@ def test_wild_ends_touch_nothing_outside_the_tensors(new, target, ends):
     assert all(each.isfinite().all() for each in results)
 
 
+def test_each_call_deals_all_its_tiles_whatever_the_ends(new):
+    def fn(x, tokens, experts, ends):
+        return torch._grouped_mm(x[tokens], experts, ends)
+
+    args = small(new, 50, 64), new.integers(0, 50, 704), small(new, 3, 64, 264)
+    rows, experts = args[0][args[1]].float(), args[2].float()
+    with overrides(device="few"):
+        report = warpweld.explain(fn, *args, new.of([0, 0, 0], I32), options=GENERATED)
+        assert ".deals = true" in report.kernels[-1].source
+        compiled = compile(fn, **GENERATED)
+        for ends, clamped in ([400, 8, 640], [400, 400, 640]), ([-5, 1 << 30, 7], [0, 704, 704]):
+            wanted = rows.new_zeros(704, 264)
+            for expert, begin, end in zip(experts, [0, *clamped], clamped, strict=False):
+                wanted[begin:end] = rows[begin:end] @ expert
+            assert torch.equal(compiled(*args, new.of(ends, I32)), wanted.to(BF16))
+
+
 def test_experts_are_generated_by_default_only_with_wgmma():
     args = meta(65536, 2048), meta(128, 1536, 2048), meta(128, 2048, 768), meta(128, dtype=I32)
     report = warpweld.explain(special_products.sorted_experts, *args, arch="sm_90")
