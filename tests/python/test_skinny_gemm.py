@@ -148,6 +148,13 @@ def test_wgmma_gets_its_own_rows_in_each_batch_and_for_each_product(new):
     assert "wgmma" in check_generated(both, *x.unbind(), *q.unbind())[-1].plan
 
 
+@pytest.mark.thorough
+def test_wgmma_gets_the_steps_of_its_own_split_of_k(new):
+    x, q = small(new, 64, 4192), new.integers(-4, 4, 120, 4192, dtype=I8)
+    plan = check_generated(lambda x, q: F.linear(x, q.to(BF16)), x, q)[0].plan
+    assert "wgmma" in plan and "K split" in plan
+
+
 def test_a_block_has_as_many_warps_as_its_share_of_the_columns_needs(new):
     (unpack, gate), (_, up) = (quantised.int4(new, 300, 256, BF16) for _ in range(2))
 
