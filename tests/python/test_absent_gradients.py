@@ -54,15 +54,21 @@ def test_an_earlier_graph_of_another_backend_keeps_its_zeros(new):
         return x.exp(), x.sin()
 
     def second(x, y):
-        return x, *spread(x, y)[:2]
+        return x.contiguous(), *spread(x, y)[:2]
 
     x, y = new.normal(64).requires_grad_(), new.normal(64)
     assert_same(step(torch.compile(first, backend="aot_eager"), compile(second)), step(first, second))
 
 
-def test_compiled_autograd_gets_its_zeros(new):
+@pytest.mark.parametrize(
+    "compiler", [torch.compile(backend="eager"), lambda graph: graph], ids=["traced", "as_is"]
+)
+@pytest.mark.parametrize("earlier_passes", [0, 1])
+def test_compiled_autograd_gets_its_zeros(new, compiler, earlier_passes):
     x, y = new.normal(64).requires_grad_(), new.normal(64)
     loss = compile(lambda x, y: spread(x, y)[:2])(x, y)[0]
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+    for _ in range(earlier_passes):
+        torch.autograd.grad(loss, x, retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
     assert_same(x.grad, torch.autograd.grad(spread(x, y)[0], x)[0], tolerance=1e-4)

@@ -137,21 +137,29 @@ def is_saved_result(name: str) -> bool:
     return not name.startswith(("tangents", "primals"))
 
 
+def _is_compiled_node(node: Any) -> bool:
+    return node is not None and node.name() == "CompiledFunctionBackward"
+
+
 def _keep_absent(gradients: Sequence[torch.Tensor | None]) -> None:
     """A hook, since only now is it known that compiled autograd, which needs the zeros, is not at work."""
-    if not torch.compiler.is_compiling() and any(each is None for each in gradients):
-        cast(Any, torch._C._current_autograd_node()).set_materialize_grads(False)
+    if torch.compiler.is_compiling() or all(each is not None for each in gradients):
+        return
+    node: Any = torch._C._current_autograd_node()
+    if _is_compiled_node(node):
+        node.set_materialize_grads(False)
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: node.set_materialize_grads(True))
 
 
 def leaving_gradients_absent(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """The backward pass then gets None for the gradient of a result that has none, in place of zeros."""
 
     def run(*args: Any) -> Any:
-        first_new = torch.autograd._get_sequence_nr()
         results = wrapper(*args)
         for result in results:
-            node = result.grad_fn if isinstance(result, torch.Tensor) else None
-            if node and node.name() == "CompiledFunctionBackward" and node._sequence_nr() >= first_new:
+            node: Any = result.grad_fn if isinstance(result, torch.Tensor) else None
+            # An argument that is returned has the node of an earlier graph.
+            if _is_compiled_node(node) and not any(result is each for each in args):
                 node.register_prehook(_keep_absent)
                 break
         return results
