@@ -47,6 +47,24 @@ def products(size: int, depth: int, device: str) -> Iterator[Product]:
         rows, weights = a.bfloat16(), b.bfloat16().expand(2, -1, -1).contiguous()
         ends = torch.tensor([size // 2, size], dtype=torch.int32, device=device)
         yield f"groups, {signs}", torch._grouped_mm, (rows, weights.mT, ends), sums
+        if device == "cuda":
+            yield from _with_many_scales(a, b, ends, signs)
+
+
+def _with_many_scales(a: Tensor, b: Tensor, ends: Tensor, signs: str) -> Iterator[Product]:
+    (size, depth), block = a.shape, 128
+    of_rows, of_groups = torch.rand(size, device=a.device), torch.rand(size, device=a.device).repeat(2, 1)
+    truth = a.double() @ b.double().t() * of_rows[:, None] * of_groups[0]
+    args = a, torch.stack((b, b)).mT, of_rows, of_groups, ends
+    product = functools.partial(torch._scaled_grouped_mm, out_dtype=torch.bfloat16)
+    yield f"FP8 in groups, {signs}", product, args, truth
+
+    of_a = torch.rand(depth // block, size, device=a.device).t()
+    of_b = torch.rand(size // block, depth // block, device=a.device)
+    scaled_b = b.double() * of_b.repeat_interleave(block, 0).repeat_interleave(block, 1)
+    truth = a.double() * of_a.repeat_interleave(block, 1) @ scaled_b.t()
+    product = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+    yield f"FP8 by block, {signs}", product, (a, b.t(), of_a, of_b.t()), truth
 
 
 def compare_errors(size: int, depth: int, device: str) -> None:
