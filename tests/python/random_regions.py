@@ -21,6 +21,7 @@ MASKS = {
     "window": lambda q, k, labels, slopes, whole: (k <= q) & (q - k < 5),
     "wider window": lambda q, k, labels, slopes, whole: (k <= q) & (q - k < 9),
     "padded": lambda q, k, labels, slopes, whole: (labels[:, None, None, k] > 0) | (k == q),
+    "padded by a row": lambda q, k, labels, slopes, whole: (labels.unbind()[1][k] > 0) | (k == q),
     "documents": lambda q, k, labels, slopes, whole: (k <= q) & same_document(labels.cumsum(1)),
     "sloped": lambda q, k, labels, slopes, whole: (slopes[:, None, None] * (k - q) / 64).masked_fill(
         k > q, -torch.inf

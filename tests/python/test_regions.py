@@ -73,9 +73,9 @@ def test_a_region_has_a_body_for_each_structure_of_mask(new):
     assert [kernel.name for kernel in kernels_of(fn, *args)].count("attention_forward") == 2
 
 
-@pytest.mark.thorough
-def test_a_mask_keeps_its_gradients_when_its_source_is_overwritten(new):
-    fn = random_regions.program(["padded"], overwrites=True)
+@pytest.mark.parametrize("kind", [pytest.param("padded", marks=pytest.mark.thorough), "padded by a row"])
+def test_a_mask_keeps_its_gradients_when_its_source_is_overwritten(new, kind):
+    fn = random_regions.program([kind], overwrites=True)
     check(fn, *random_regions.arguments(new, 24), backward=True, tolerance=1e-2)
 
 

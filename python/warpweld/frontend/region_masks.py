@@ -17,6 +17,7 @@ from warpweld import compat
 from warpweld.attention.operators import ATTENTION_PASSES
 from warpweld.compat import aot
 from warpweld.frontend.epilogues import elements_of
+from warpweld.frontend.saving import with_views
 from warpweld.lowering.own_operators import ops
 from warpweld.lowering.table import CHEAP, aten, lowering_of
 
@@ -132,7 +133,7 @@ def move_masks_in(module: fx.GraphModule) -> None:
     one structure go on sharing it."""
     graph = module.graph
     calls = [node for node in graph.nodes if compat.is_region(node.target)]
-    overwritten = aot.overwritten_arguments(graph) if calls else ()
+    overwritten = with_views(aot.overwritten_arguments(graph), graph.nodes) if calls else ()
     is_worth_moving = functools.cache(lambda mask: _is_worth_moving(mask, overwritten))
     places_of_masks = functools.cache(_places_of_masks)
     names: dict[tuple[Any, ...], str] = {}

@@ -5,6 +5,7 @@ gets narrow inputs and small statistics, and repeats the elementwise arithmetic 
 """
 
 import operator
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -195,13 +196,18 @@ def choose_saved(joint: JointGraph, has_epilogues: bool) -> list[fx.Node]:
     return [node for node, vertex in computing.items() if in_backward[vertex + 1] and not in_backward[vertex]]
 
 
+def with_views(tensors: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found = set(tensors)
+    for node in nodes:
+        if _is_view(node) and node.args[0] in found:
+            found.add(node)
+    return found
+
+
 def with_unrepeatable(joint: JointGraph, saved: list[fx.Node]) -> list[fx.Node]:
     """Under a memory budget, PyTorch has the backward pass repeat anything. This adds what would come out otherwise
     the second time: random numbers, and what was computed from an argument that has since been written."""
-    stale = set(joint.overwritten)
-    for node in joint.nodes:
-        if _is_view(node) and node.args[0] in stale:
-            stale.add(node)
+    stale = with_views(joint.overwritten, joint.nodes)
 
     def is_unrepeatable(node: fx.Node) -> bool:
         if node.target is operator.getitem:
