@@ -45,6 +45,9 @@ void upload(const Archive& archive, std::span<const Upload> uploads, Executor& e
   const std::size_t threads = std::clamp<std::size_t>(bytes / piece_bytes, 1, most_threads);
   const std::shared_ptr<std::byte[]> pinned = executor.allocate_pinned(threads * piece_bytes);
 
+  // Only waits. To the other threads, `cudaStreamPerThread` is not the stream that allocated the places.
+  executor.upload({}, nullptr, stream);
+
   std::atomic<std::size_t> next = 0;
   for_each_in_parallel(threads, static_cast<int>(threads), [&](std::size_t thread) {
     for (std::size_t i = next++; i < pieces.size(); i = next++) {
