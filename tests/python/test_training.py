@@ -1,5 +1,6 @@
 """What surrounds the kernels in a real program: saved tensors, libraries, optimizers, caches, odd graphs."""
 
+import inspect
 import io
 import sys
 import time
@@ -351,6 +352,22 @@ def test_a_custom_operator_may_write_to_its_argument(new):
         return before * x
 
     check(fn, new.normal(9), fallbacks=1)
+
+
+def test_a_custom_operator_is_called_below_autograd(new):
+    @torch.library.custom_op("warpweld_tests::cubed", mutates_args=[])
+    def cubed(x: torch.Tensor) -> torch.Tensor:
+        callers.append({frame.function for frame in inspect.stack(0)})
+        return x**3
+
+    cubed.register_fake(torch.empty_like)
+    cubed.register_autograd(
+        lambda ctx, gradient: 3 * ctx.saved_tensors[0] ** 2 * gradient,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    callers = []
+    check(lambda x: cubed(x + 1), new.normal(9), backward=True, fallbacks=1)
+    assert ["autograd_impl" in names for names in callers] == [True, False]  # Eager's call, and ours.
 
 
 def test_a_write_waits_for_a_view_that_aten_holds(new):

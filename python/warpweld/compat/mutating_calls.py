@@ -9,6 +9,8 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table, triton
 from torch._ops import OpOverload
 from torch._prims_common import clone_preserve_strides
 
+from warpweld.compat.operators import fastest_callable
+
 Invocation: TypeAlias = tuple[Callable[..., Any], list[Any], dict[str, Any]]
 
 
@@ -83,10 +85,11 @@ def _unwrapped_operator(operator: OpOverload, given: dict[str, Any]) -> Invocati
     if not is_each_once or given.keys() != set(names):
         return None
     returned, copied = [places[base] for base in range(len(bases))], {places[base] for base in cloned}
+    function = fastest_callable(operator)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         operands = _with_clones(args, copied)
-        out = operator._op(*operands, **kwargs)
+        out = function(*operands, **kwargs)
         return *(out if type(out) is tuple else (out,)), *[operands[place] for place in returned]
 
     return call, [given.pop(name) for name in positional], given

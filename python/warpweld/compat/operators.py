@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch._decomp
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import HigherOrderOperator, OpOverload, resolve_key
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
@@ -32,10 +33,19 @@ def _call_branch(
 _UNDISPATCHED: dict[str, Callable[..., Any]] = {"invoke_subgraph": _call_region, "cond": _call_branch}
 
 
+def _below_autograd(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*args, **kwargs)
+
+
 def fastest_callable(target: Any) -> Any:
     if isinstance(target, HigherOrderOperator):
         return _UNDISPATCHED.get(target.name(), target)
-    return target._op if type(target) is OpOverload else target
+    if type(target) is not OpOverload:
+        return target
+    # A traced graph has its gradients already. For a custom operator, autograd is Python that only passes the call on.
+    is_custom = _maybe_get_opdef(target) is not None
+    return functools.partial(_below_autograd, target._op) if is_custom else target._op
 
 
 def is_control_flow(target: Any) -> bool:
