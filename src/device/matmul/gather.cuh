@@ -49,7 +49,7 @@ class Gather {
         SharedTile<rows>{stage + (is_of_left ? 0 : C.rows * 128)}.at(team(), 8 * seat());
     const auto copy_lines = [&](auto copy) {
       const u8* in_first_row = address(0, first);
-      asm("" : "+l"(in_first_row));  // So that each line's address takes one instruction.
+      asm volatile("" : "+l"(in_first_row));  // So that each line's address takes one instruction.
       const i64 pitch = address(1, 0) - address(0, 0);
 #pragma unroll
       for (int i = 0; i < rows / teams; ++i) {
