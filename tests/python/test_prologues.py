@@ -97,6 +97,15 @@ def test_a_factor_that_fits_in_l2_keeps_its_own_kernel():
     assert report.kernels[0].scheduler == "pointwise"
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("rows", [256, 4096])
+def test_weights_are_unpacked_first_for_many_rows(rows):
+    x, scales = (torch.empty(shape, dtype=BF16, device="meta") for shape in [(rows, 4096), (28672, 1)])
+    codes = torch.empty(28672, 4096, dtype=torch.int8, device="meta")
+    report = warpweld.explain(lambda x, q, s: F.linear(x, q.to(BF16) * s), x, codes, scales, arch="sm_90")
+    assert report.kernels[0].scheduler == "pointwise"
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_prologues(device, seed):
     options = SimpleNamespace(device=device, gpu=device == "cuda", dynamic=False)

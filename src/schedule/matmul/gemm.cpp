@@ -50,6 +50,15 @@ Segment slice_of(const Segment& segment, int along, std::int64_t first, std::int
   return normalize(remap(segment, extents, point), facts);
 }
 
+// The model is fitted to these. Unpacking int8 weights, with a transposed result, takes twice its estimate.
+bool is_modelled(const Work& work) {
+  const Segment& loop = work.producer.value().segment;
+  const auto is_other_dtype = [&](TermId id) {
+    return is_major(loop, id) && !is_narrow_float(loop[id].dtype);
+  };
+  return work.width > 1 && std::ranges::none_of(loop.find<term::Load>(), is_other_dtype);
+}
+
 // A pass over a large factor leaves the tensor cores idle. As a prologue it feeds them one column of tiles
 // meanwhile, and an ordinary GEMM computes the other columns from what it has stored.
 std::vector<Plan> tiled_prologue_plans(const Segment& producer, bool is_shared, const Gemm& gemm,
@@ -60,7 +69,7 @@ std::vector<Plan> tiled_prologue_plans(const Segment& producer, bool is_shared, 
     return {};
   const Segment& segment = gemm.segment;
   const std::optional<Work> whole = with_producer(segment, producer, is_shared, facts);
-  if (!whole) return {};
+  if (!whole || (target.matmul == MatmulMode::Auto && !is_modelled(*whole))) return {};
   std::vector<Plan> plans = tiled_plans(*whole, target);
 
   const Side& columns = whole->geometry.columns;
