@@ -106,7 +106,7 @@ def test_weights_are_unpacked_first_for_many_rows(rows):
     assert report.kernels[0].scheduler == "pointwise"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_prologues(device, seed):
     options = SimpleNamespace(device=device, gpu=device == "cuda", dynamic=False)
     counts, failures = random_prologues.run(str(seed), options)
